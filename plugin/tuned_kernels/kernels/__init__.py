@@ -1,0 +1,1 @@
+"""Triton source, and the compile-time specs that select its variants."""

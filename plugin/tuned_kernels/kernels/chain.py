@@ -1,0 +1,19 @@
+"""Hopper's dependent launch: the next kernel of one op is scheduled while this one still runs."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def admit_next(chained: tl.constexpr) -> None:
+    """Let the next kernel be scheduled. It touches no memory until this one has ended."""
+    if chained:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_previous(chained: tl.constexpr) -> None:
+    """Wait until all that the previous kernel wrote is visible. Comes before any load or store."""
+    if chained:
+        gdc_wait()

@@ -1,0 +1,155 @@
+"""The forward of every norm."""
+
+import triton
+import triton.language as tl
+
+from tuned_kernels.kernels.norm_pieces import (
+    activate,
+    cut_row,
+    dense,
+    inverse_norm,
+    load_rows,
+    load_vector,
+    mean_of,
+    multiply,
+    program_pieces,
+    row_sum,
+    scale_from,
+    store_piece,
+    strided,
+    subtract_mean,
+    widen,
+)
+
+
+@triton.jit
+def _load_input(inputs: tl.tuple, rows: tl.tensor, live: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """What is normalised, and the activated gate if it applies afterwards."""
+    x, x_layout, other, other_layout, total = inputs
+    values = widen(load_rows(strided(x, x_layout, rows, first, spec), live, pieces, spec))
+    others = values
+    if spec.adds or spec.gate_before or spec.gate_after:
+        others = widen(load_rows(strided(other, other_layout, rows, first, spec), live, pieces, spec))
+    if spec.adds:
+        sums = ()
+        for index in tl.static_range(len(pieces)):
+            # Rounded as it is stored: backward sees only the stored sum.
+            sums += ((values[index] + others[index]).to(total.dtype.element_ty).to(tl.float32),)
+        values = sums
+    if spec.gate_before or spec.gate_after:
+        others = activate(others, spec)
+    if spec.gate_before:
+        values = multiply(values, others)
+    return values, others
+
+
+@triton.jit
+def _load_parameters(weight: tl.tensor, bias: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    return load_vector(weight, first, pieces, spec.has_weight, 1.0, spec), load_vector(bias, first, pieces, spec.has_bias, 0.0, spec)
+
+
+@triton.jit
+def _forward_tile(inputs: tl.tuple, parameters: tl.tuple, y: tl.tensor, moments: tl.tensor, first_row: tl.tensor, row_count: tl.int64, eps: tl.float32, spec: tl.constexpr) -> None:
+    pieces, first = program_pieces(spec)
+    rows = first_row + tl.arange(0, spec.tile_rows)[:, None].to(tl.int64)
+    live = rows < row_count
+    values, gates = _load_input(inputs, rows, live, pieces, first, spec)
+    if spec.persistent:
+        weights, biases = parameters
+    else:
+        # After the rows' loads, so that the waits overlap.
+        weights, biases = _load_parameters(parameters[0], parameters[1], pieces, first, spec)
+    if spec.adds:
+        for index in tl.static_range(len(pieces)):
+            store_piece(dense(inputs[4], rows, first, spec), live, pieces[index], values[index])
+
+    if spec.segments > 1:
+        known = moments + (rows * spec.groups + tl.program_id(1) // spec.segments) * 2
+        values = subtract_mean(values, tl.load(known, live, 0.0), pieces)
+        squares = tl.load(known + 1, live, 0.0)
+    else:
+        if spec.centered:
+            values = subtract_mean(values, mean_of(row_sum(values, spec), spec), pieces)
+        squares = row_sum(multiply(values, values), spec)
+    inverse = inverse_norm(squares, eps, spec)
+
+    scale, shift = scale_from(weights, spec), widen(biases)
+    outputs = dense(y, rows, first, spec)
+    for index in tl.static_range(len(pieces)):
+        result = values[index] * inverse * scale[index]
+        if spec.has_bias:
+            result += shift[index]
+        if spec.gate_after:
+            result *= gates[index]
+        store_piece(outputs, live, pieces[index], result)
+
+
+@triton.jit
+def norm_forward(
+    x: tl.tensor,
+    other: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    total: tl.tensor,
+    moments: tl.tensor,
+    x_layout: tl.tuple,
+    other_layout: tl.tuple,
+    row_count: tl.int64,
+    eps: tl.float32,
+    spec: tl.constexpr,
+) -> None:
+    """y = (h - mean) / sqrt(sum((h - mean)²) / divisor + eps) * scale + bias, times the gate if it comes after.
+
+    h is x, x + other (also written to `total`), or x * activation(other). A program owns a tile of rows, or
+    every `num_programs`-th tile if persistent. Each input is read once and each output written once. Nothing is
+    kept for backward, which has the row in registers anyway and sums it again for less than a load would cost.
+    """
+    inputs = (x, x_layout, other, other_layout, total)
+    start = tl.program_id(0).to(tl.int64) * spec.tile_rows
+    if spec.persistent:
+        pieces, first = program_pieces(spec)
+        parameters = _load_parameters(weight, bias, pieces, first, spec)
+        for first_row in tl.range(start, row_count, tl.num_programs(0) * spec.tile_rows, num_stages=spec.stages):
+            _forward_tile(inputs, parameters, y, moments, first_row, row_count, eps, spec)
+    else:
+        _forward_tile(inputs, (weight, bias), y, moments, start, row_count, eps, spec)
+
+
+@triton.jit
+def norm_forward_moments(
+    x: tl.tensor,
+    other: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    total: tl.tensor,
+    moments: tl.tensor,
+    x_layout: tl.tuple,
+    other_layout: tl.tuple,
+    row_count: tl.int64,
+    eps: tl.float32,
+    spec: tl.constexpr,
+) -> None:
+    """Write the mean and the sum of squared deviations of rows too wide for registers, for `norm_forward`.
+
+    A program owns a tile of rows of one group and loops over its segments, twice if it needs the mean.
+    """
+    inputs = (x, x_layout, other, other_layout, total)
+    rows = tl.program_id(0).to(tl.int64) * spec.tile_rows + tl.arange(0, spec.tile_rows)[:, None]
+    live = rows < row_count
+    group = tl.program_id(1)
+    mean = tl.zeros(rows.shape, tl.float32)
+    if spec.centered:
+        for segment in range(spec.segments):
+            pieces, first = cut_row(segment, spec)
+            mean += row_sum(_load_input(inputs, rows, live, pieces, group * spec.width + first, spec)[0], spec)
+        mean = mean_of(mean, spec)
+    squares = tl.zeros(rows.shape, tl.float32)
+    for segment in range(spec.segments):
+        pieces, first = cut_row(segment, spec)
+        values = subtract_mean(_load_input(inputs, rows, live, pieces, group * spec.width + first, spec)[0], mean, pieces)
+        squares += row_sum(multiply(values, values), spec)
+    known = moments + (rows * spec.groups + group) * 2
+    tl.store(known, mean, live)
+    tl.store(known + 1, squares, live)

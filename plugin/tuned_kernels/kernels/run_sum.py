@@ -1,0 +1,98 @@
+"""Sum the gradient rows of each run of equal ids into the run's table row."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from tuned_kernels.kernels.chain import admit_next, await_previous
+from tuned_kernels.kernels.rows import row_starts
+from tuned_kernels.kernels.token_sort import NO_ROW, PAST_THE_END
+
+NO_SOURCE = tl.constexpr(2**32 - 1)  # an entry that only keeps its run in one piece; as int32 it is negative
+
+
+@dataclass(frozen=True)
+class RunSumSpec:
+    width: int
+    grad_vector: int  # elements that one aligned load takes
+    table_vector: int
+    accumulate: bool  # else the table holds zeros, and is not read
+    chunk: int  # entries that are summed in sequence
+    unroll: int  # entries whose loads are in flight together
+    tile_chunks: int
+    tile_columns: int
+    chained: bool
+
+
+@triton.jit
+def _read_entry(entries: tl.tensor, index: tl.tensor, count: tl.int64) -> tl.tuple:
+    entry = tl.load(entries + index, (index >= 0) & (index < count), PAST_THE_END)
+    return (entry >> 32).to(tl.int32), entry.to(tl.int32)
+
+
+@triton.jit
+def sum_runs(
+    entries: tl.tensor,
+    grad: tl.tensor,
+    table: tl.tensor,
+    next_entries: tl.tensor,
+    partials: tl.tensor,
+    grad_layout: tl.tuple,
+    table_stride: tl.int64,
+    count: tl.int64,
+    spec: tl.constexpr,
+) -> None:
+    """table[row] += the fp32 sum of grad[position] over the sorted entries of that row, rounded once.
+
+    A program owns some columns of a few chunks of entries, however many runs they hold, so skewed ids cost the
+    same as uniform ones. It reads each gradient row once, and reads and writes the table row of each run that lies
+    within a chunk. A run that crosses the boundary b between chunks leaves its two sides in rows 2b and 2b + 1 of
+    `partials`. With `next_entries` these are the same problem at a fraction of the size, for the next launch.
+    """
+    admit_next(spec.chained)
+    await_previous(spec.chained)
+    unroll: tl.constexpr = spec.unroll
+    column_tiles: tl.constexpr = (spec.width + spec.tile_columns - 1) // spec.tile_columns
+    column_tile = tl.program_id(0) % column_tiles
+    columns = column_tile * spec.tile_columns + tl.arange(0, spec.tile_columns)[None, :]
+    inside = columns < spec.width
+    chunks = (tl.program_id(0) // column_tiles).to(tl.int64) * spec.tile_chunks + tl.arange(0, spec.tile_chunks)[:, None]
+    start, end = chunks * spec.chunk, chunks * spec.chunk + spec.chunk
+
+    first_row, last_row = _read_entry(entries, start, count)[0], _read_entry(entries, end - 1, count)[0]
+    entering = tl.where(_read_entry(entries, start - 1, count)[0] == first_row, first_row, NO_ROW)
+    leaving = tl.where(_read_entry(entries, end, count)[0] == last_row, last_row, NO_ROW)
+    entering_slot, leaving_slot = 2 * chunks - 1, 2 * chunks
+
+    total = tl.zeros((chunks + columns).shape, tl.float32)
+    entering_total = total
+    for offset in range(0, spec.chunk, spec.unroll):
+        read = ()
+        for index in tl.static_range(unroll + 1):
+            read += (_read_entry(entries, start + offset + index, count),)
+        # All loads come before the first store: the compiler cannot know that the rows differ.
+        loaded = ()
+        for index in tl.static_range(unroll):
+            row, source = read[index]
+            ends = (row != read[index + 1][0]) & (row != NO_ROW)
+            sources = grad + row_starts(source.to(tl.int64), grad_layout, spec.grad_vector) + columns
+            addend = tl.load(sources, (row != NO_ROW) & (source >= 0) & inside, 0.0)
+            targets = table + row.to(tl.int64) * table_stride * spec.table_vector + columns
+            whole = ends & (row != entering) & inside
+            previous = tl.load(targets, whole, 0.0) if spec.accumulate else addend
+            loaded += ((addend, previous, targets, ends, whole),)
+        for index in tl.static_range(unroll):
+            addend, previous, targets, ends, whole = loaded[index]
+            total += addend.to(tl.float32)
+            tl.store(targets, previous.to(tl.float32) + total if spec.accumulate else total, whole)
+            entering_total = tl.where(ends & (read[index][0] == entering), total, entering_total)
+            total = tl.where(ends, 0.0, total)
+    tl.store(partials + entering_slot * spec.width + columns, entering_total, (entering != NO_ROW) & (entering != leaving) & inside)
+    tl.store(partials + leaving_slot * spec.width + columns, total, (leaving != NO_ROW) & inside)
+
+    if column_tile == 0:
+        # A run that passes right through the chunk has its whole sum in the leaving slot.
+        entering_source = tl.where(entering == leaving, NO_SOURCE, entering_slot)
+        tl.store(next_entries + entering_slot, entering.to(tl.int64) << 32 | entering_source, (chunks > 0) & (start < count))
+        tl.store(next_entries + leaving_slot, leaving.to(tl.int64) << 32 | leaving_slot, end < count)

@@ -1,0 +1,58 @@
+"""The static properties of a device. Nothing here changes with load or temperature."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+from tuned_kernels import triton_internals
+from tuned_kernels.kernels.fold import fold
+
+INTERPRETED = triton_internals.is_interpreted(fold)
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    name: str
+    multiprocessors: int
+    shared_memory: int  # bytes that one multiprocessor has
+    registers: int  # likewise
+    target: Any  # Triton's GPUTarget; None in the interpreter
+
+    @property
+    def interpreted(self) -> bool:
+        return self.target is None
+
+    @property
+    def nvidia(self) -> bool:
+        return not self.interpreted and self.target.backend == "cuda"
+
+    @property
+    def chains_launches(self) -> bool:
+        return self.nvidia and self.target.arch >= 90
+
+
+def backend() -> str:
+    """What runs the kernels in this process."""
+    if INTERPRETED:
+        return "interpreter"
+    return "cuda" if torch.cuda.is_available() else "torch"
+
+
+def has_kernels(place: torch.device) -> bool:
+    return place.type == "cuda" or (INTERPRETED and place.type == "cpu")
+
+
+@functools.cache
+def describe(place: torch.device) -> Device:
+    if INTERPRETED:
+        return Device(place, "interpreter", multiprocessors=2, shared_memory=2**30, registers=2**16, target=None)
+    properties = torch.cuda.get_device_properties(place)
+    shared_memory = getattr(properties, "shared_memory_per_multiprocessor", 2**16)
+    registers = getattr(properties, "regs_per_multiprocessor", 2**16)
+    with torch.cuda.device(place):
+        target = triton.runtime.driver.active.get_current_target()
+    return Device(place, properties.name, properties.multi_processor_count, shared_memory, registers, target)

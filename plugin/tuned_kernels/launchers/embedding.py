@@ -1,0 +1,91 @@
+"""Launch the embedding backward: sort the tokens, then sum their runs level by level."""
+
+from dataclasses import replace
+
+import torch
+import triton
+from torch import Tensor
+
+from tuned_kernels.kernels.run_sum import RunSumSpec, sum_runs
+from tuned_kernels.kernels.token_sort import SortSpec, merge_blocks, sort_blocks
+from tuned_kernels.launchers.build import Variant, build
+from tuned_kernels.launchers.device import Device
+from tuned_kernels.launchers.keys import EmbeddingConfig, EmbeddingKey
+from tuned_kernels.launchers.layout import VECTOR_BYTES, RowReader, dense_layout, pointer, vector_for
+
+_ENTRIES = ("int64", 8)
+
+
+def _sort_specs(config: EmbeddingConfig, device: Device) -> tuple[SortSpec, SortSpec]:
+    chained = device.chains_launches and config.chain
+    if device.interpreted:
+        return SortSpec(config.sort_block, config.sort_block, chained), SortSpec(config.sort_block * config.fan_in, config.fan_in, chained)
+    return SortSpec(config.sort_tile, config.sort_block, chained), SortSpec(config.merge_tile, config.fan_in, chained)
+
+
+class EmbeddingBackward:
+    @staticmethod
+    def variants(key: EmbeddingKey, config: EmbeddingConfig, device: Device) -> dict[str, Variant]:
+        sort_spec, merge_spec = _sort_specs(config, device)
+        chained = sort_spec.chained
+        spec = RunSumSpec(
+            width=key.width,
+            grad_vector=vector_for(key.width, key.grad),
+            table_vector=key.table_vector,
+            accumulate=key.accumulate,
+            chunk=config.chunk,
+            unroll=config.unroll,
+            tile_chunks=config.tile_chunks,
+            tile_columns=config.tile_columns,
+            chained=chained,
+        )
+
+        def summing(grad: str) -> Variant:
+            vector = vector_for(key.width, grad)
+            table, partials = pointer(key.table, key.table_vector), ("float32", VECTOR_BYTES)
+            pointers = (_ENTRIES, pointer(grad, vector), table, _ENTRIES, partials)
+            return Variant(sum_runs, pointers, replace(spec, grad_vector=vector), config.warps, chained)
+
+        return {
+            "sort": Variant(sort_blocks, (pointer(key.ids, 1), _ENTRIES), sort_spec, warps=4),
+            "merge": Variant(merge_blocks, (_ENTRIES, _ENTRIES), merge_spec, warps=4, dependent=chained),
+            "sum": summing(key.grad),
+            "join": summing("float32"),
+        }
+
+    def __init__(self, key: EmbeddingKey, config: EmbeddingConfig, device: Device) -> None:
+        launches = {name: build(variant, device) for name, variant in self.variants(key, config, device).items()}
+        self._sort, self._merge, self._sum, self._join = (launches[name] for name in ("sort", "merge", "sum", "join"))
+        self._key, self._config = key, config
+        self._sort_tile, self._merge_tile = (spec.tile for spec in _sort_specs(config, device))
+        self._read_grad = RowReader(key.width, key.grad, vector_for(key.width, key.grad)).read
+        self._partials_layout = dense_layout(key.width, vector_for(key.width, "float32"))
+        self._column_tiles = triton.cdiv(key.width, config.tile_columns)
+
+    def run(self, table: Tensor, ids: Tensor, grad: Tensor, first_id: int, padding_id: int) -> None:
+        """Add `grad` into the rows of `table`, which holds the ids from `first_id` on. Nothing is empty."""
+        width, config = self._key.width, self._config
+        table_stride = table.stride(0) // self._key.table_vector
+        grad, layout = self._read_grad(grad)
+        entries: Tensor | None = self._sorted_entries(ids.contiguous(), first_id, table.shape[0], padding_id)
+        source: Tensor | None = grad
+        count, launch = ids.numel(), self._sum
+        while count:
+            chunks = -(-count // config.chunk)
+            sides = 2 * (chunks - 1)
+            next_entries = table.new_empty(sides, dtype=torch.int64) if sides else None
+            partials = table.new_empty(sides * width, dtype=torch.float32) if sides else None
+            programs = -(-chunks // config.tile_chunks) * self._column_tiles
+            launch(programs, 1, (entries, source, table, next_entries, partials), layout, table_stride, count)
+            entries, source, layout, count, launch = next_entries, partials, self._partials_layout, sides, self._join
+
+    def _sorted_entries(self, ids: Tensor, first_id: int, table_rows: int, padding_id: int) -> Tensor:
+        count = ids.numel()
+        entries = ids.new_empty(count, dtype=torch.int64)
+        self._sort(-(-count // self._sort_tile), 1, (ids, entries), count, first_id, table_rows, padding_id)
+        block_size = self._config.sort_block
+        while block_size < count:
+            merged = torch.empty_like(entries)
+            self._merge(-(-count // self._merge_tile), 1, (entries, merged), count, block_size)
+            entries, block_size = merged, block_size * self._config.fan_in
+        return entries

@@ -1,0 +1,80 @@
+"""Keys and configs. A key describes its problem whole, and has no token count in it; a config says how to run it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Kind = Literal["rms", "layer", "l2"]
+Fusion = Literal["none", "add", "gate_before", "gate_after"]
+Activation = Literal["silu", "sigmoid"]
+
+
+class Norm(Struct, frozen=True, omit_defaults=True):
+    """A norm's formula and operands. `x`, `y`, `weight`, `bias`, `other` and `total` are dtypes."""
+
+    kind: Kind
+    width: int  # of one group
+    x: str
+    y: str
+    weight: str | None = None
+    bias: str | None = None
+    zero_centered: bool = False
+    groups: int = 1
+    fusion: Fusion = "none"
+    activation: Activation = "silu"
+    other: str | None = None  # the residual or the gate
+    total: str | None = None  # x + residual
+
+    @property
+    def row_dtypes(self) -> list[str]:
+        return [dtype for dtype in (self.x, self.y, self.other, self.total) if dtype]
+
+
+class NormForwardKey(Struct, frozen=True, tag_field="kernel", tag="norm_forward"):
+    norm: Norm
+
+
+class NormBackwardKey(Struct, frozen=True, tag_field="kernel", tag="norm_backward"):
+    norm: Norm
+    weight_grad: bool
+    bias_grad: bool
+
+
+class EmbeddingKey(Struct, frozen=True, tag_field="kernel", tag="embedding_backward"):
+    """`ids`, `grad` and `table` are dtypes."""
+
+    width: int
+    ids: str
+    grad: str
+    table: str
+    table_vector: int  # elements that one aligned store puts into any row of the table
+    accumulate: bool  # else the table is known to hold zeros
+
+
+class NormConfig(Struct, frozen=True, tag_field="family", tag="norm"):
+    warps: int
+    tile_rows: int
+    chunk: int  # a power of two
+    chunks: int  # that one program holds of a row; if they do not cover it, several programs share the row
+    programs_per_sm: int  # 0 for a program per tile
+    stages: int
+    evict: str = ""
+    lean: bool = False
+    chain: bool = True
+
+
+class EmbeddingConfig(Struct, frozen=True, tag_field="family", tag="embedding"):
+    warps: int
+    tile_chunks: int
+    tile_columns: int
+    chunk: int  # a run longer than this is split over programs
+    unroll: int
+    sort_block: int  # a batch up to this size needs no merge
+    fan_in: int
+    chain: bool = True
+    merge_tile: int = 32
+    sort_tile: int = 16
+
+
+Key = NormForwardKey | NormBackwardKey | EmbeddingKey
+Config = NormConfig | EmbeddingConfig

@@ -1,0 +1,196 @@
+"""Launch the norm kernels."""
+
+import torch
+import triton
+from torch import Tensor
+
+from tuned_kernels.kernels.fold import FoldSpec, fold
+from tuned_kernels.kernels.norm_backward import norm_backward, norm_backward_moments
+from tuned_kernels.kernels.norm_forward import norm_forward, norm_forward_moments
+from tuned_kernels.kernels.norm_pieces import NormSpec
+from tuned_kernels.launchers.build import Variant, build
+from tuned_kernels.launchers.device import Device
+from tuned_kernels.launchers.keys import Norm, NormBackwardKey, NormConfig, NormForwardKey
+from tuned_kernels.launchers.layout import VECTOR_BYTES, RowReader, aligned, itemsize, pointer, vector_for
+
+_CONTIGUOUS = torch.contiguous_format
+_SCRATCH = ("float32", VECTOR_BYTES)
+# A tile of unaligned rows is one row, which below this width is too little work for a program.
+_NARROWEST_WITH_EDGES = 1024
+
+
+def full_vector(norm: Norm) -> int:
+    return VECTOR_BYTES // min(map(itemsize, norm.row_dtypes))
+
+
+def wants_edges(norm: Norm) -> bool:
+    """Whether the rows start unaligned, and can be read as an aligned body and its edges."""
+    return norm.width % full_vector(norm) != 0 and norm.width >= _NARROWEST_WITH_EDGES and norm.groups == 1
+
+
+def _spec(norm: Norm, config: NormConfig, device: Device, weight_grad: bool = False, bias_grad: bool = False) -> NormSpec:
+    segments = triton.cdiv(norm.width, config.chunk * config.chunks)
+    edges = wants_edges(norm) and segments == 1 and config.tile_rows == 1
+    return NormSpec(
+        width=norm.width,
+        groups=norm.groups,
+        centered=norm.kind == "layer",
+        divisor=1 if norm.kind == "l2" else norm.width,
+        has_weight=norm.weight is not None,
+        has_bias=norm.bias is not None,
+        zero_centered=norm.zero_centered,
+        adds=norm.fusion == "add",
+        gate_before=norm.fusion == "gate_before",
+        gate_after=norm.fusion == "gate_after",
+        silu=norm.activation == "silu",
+        weight_grad=weight_grad,
+        bias_grad=bias_grad,
+        residual_grad=norm.fusion == "add" and norm.other != norm.x,
+        vector=full_vector(norm) if edges else vector_for(norm.width, *norm.row_dtypes),
+        edges=edges,
+        tile_rows=config.tile_rows,
+        chunk=config.chunk,
+        chunks=config.chunks,
+        segments=segments,
+        persistent=config.programs_per_sm > 0,
+        stages=config.stages,
+        chained=device.chains_launches and (weight_grad or bias_grad) and config.chain,
+        evict=config.evict,
+        lean=config.lean,
+    )
+
+
+def _registers(config: NormConfig, device: Device) -> int | None:
+    threads = 32 * config.warps * config.programs_per_sm
+    return min(device.registers // threads // 8 * 8, 255) if threads else None
+
+
+def _parameter(dtype: str | None) -> tuple[str, int]:
+    return dtype or "float32", VECTOR_BYTES
+
+
+class _NormLauncher:
+    """The grid and the moments of wide rows, which both directions have."""
+
+    def __init__(self, variants: dict[str, Variant], config: NormConfig, device: Device) -> None:
+        spec = variants["main"].spec
+        assert isinstance(spec, NormSpec)
+        self._spec = spec
+        self._launch = build(variants["main"], device)
+        self._launch_moments = build(variants["moments"], device) if "moments" in variants else None
+        self._row_width = spec.groups * spec.width
+        self._columns = spec.groups * spec.segments
+        self._most_programs = 2**31 - 1
+        if spec.persistent:
+            programs = triton.cdiv(device.multiprocessors * config.programs_per_sm, self._columns)
+            multiple = spec.vector if spec.edges else 1
+            self._most_programs = max(programs // multiple, 1) * multiple
+
+    def _reader(self, dtype: str | None) -> RowReader:
+        return RowReader(self._row_width, dtype or "float32", self._spec.vector)
+
+
+class NormForward(_NormLauncher):
+    @staticmethod
+    def variants(key: NormForwardKey, config: NormConfig, device: Device) -> dict[str, Variant]:
+        norm = key.norm
+        spec = _spec(norm, config, device)
+        x, other, y, total = (pointer(dtype or norm.x, spec.vector) for dtype in (norm.x, norm.other, norm.y, norm.total))
+        pointers = (x, other, _parameter(norm.weight), _parameter(norm.bias), y, total, _SCRATCH)
+        variants = {"main": Variant(norm_forward, pointers, spec, config.warps, registers=_registers(config, device))}
+        if spec.segments > 1:
+            variants["moments"] = Variant(norm_forward_moments, pointers, spec, config.warps)
+        return variants
+
+    def __init__(self, key: NormForwardKey, config: NormConfig, device: Device) -> None:
+        super().__init__(self.variants(key, config, device), config, device)
+        norm = key.norm
+        self._read_x, self._read_other = self._reader(norm.x).read, self._reader(norm.other).read
+        self._y_dtype = getattr(torch, norm.y)
+        self._total_dtype = norm.total and getattr(torch, norm.total)
+
+    def run(self, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor | None]:
+        """The output, and x + other after a fused add. `x` is not empty."""
+        rows = x.numel() // self._row_width
+        tiles = -(-rows // self._spec.tile_rows)
+        x, x_layout = self._read_x(x)
+        other, other_layout = (None, x_layout) if other is None else self._read_other(other)
+        y = torch.empty_like(x, dtype=self._y_dtype, memory_format=_CONTIGUOUS)
+        total = torch.empty_like(y, dtype=self._total_dtype) if self._total_dtype else None
+        moments = x.new_empty((rows, self._spec.groups, 2), dtype=torch.float32) if self._launch_moments else None
+        tensors = (x, other, aligned(weight), aligned(bias), y, total, moments)
+        if self._launch_moments:
+            self._launch_moments(tiles, self._spec.groups, tensors, x_layout, other_layout, rows, eps)
+        self._launch(min(tiles, self._most_programs), self._columns, tensors, x_layout, other_layout, rows, eps)
+        return y, total
+
+
+class NormBackward(_NormLauncher):
+    @staticmethod
+    def variants(key: NormBackwardKey, config: NormConfig, device: Device) -> dict[str, Variant]:
+        norm = key.norm
+        spec = _spec(norm, config, device, key.weight_grad, key.bias_grad)
+        dtypes = (norm.total, norm.total or norm.other, norm.y, norm.x, norm.other)
+        x, other, grad_y, grad_x, grad_other = (pointer(dtype or norm.x, spec.vector) for dtype in dtypes)
+        pointers = (x, other, _parameter(norm.weight), grad_y, grad_x, grad_other, _SCRATCH, _SCRATCH)
+        variants = {"main": Variant(norm_backward, pointers, spec, config.warps, registers=_registers(config, device))}
+        if spec.segments > 1:
+            variants["moments"] = Variant(norm_backward_moments, pointers, spec, config.warps)
+        if sums := _summed_dtypes(key):
+            pointers_of_sums = (_SCRATCH, _parameter(sums[0]), _parameter(sums[-1]))
+            fold_spec = _fold_spec(norm.groups * norm.width, device, spec.chained)
+            variants["fold"] = Variant(fold, pointers_of_sums, fold_spec, warps=8, dependent=spec.chained)
+        return variants
+
+    def __init__(self, key: NormBackwardKey, config: NormConfig, device: Device) -> None:
+        variants = self.variants(key, config, device)
+        super().__init__(variants, config, device)
+        norm = key.norm
+        self._read_x = self._reader(norm.total or norm.x).read
+        self._read_other = self._reader(norm.total or norm.other).read
+        self._read_grad_y = self._reader(norm.y).read
+        self._x_dtype = getattr(torch, norm.x)
+        shares_grad_x = self._spec.adds and not self._spec.residual_grad
+        self._other_dtype = None if shares_grad_x else norm.other and getattr(torch, norm.other)
+        self._sum_dtypes = [getattr(torch, dtype) for dtype in _summed_dtypes(key)]
+        if self._sum_dtypes:
+            self._fold = build(variants["fold"], device)
+            self._fold_programs = triton.cdiv(self._row_width, _fold_spec(self._row_width, device, False).tile_columns)
+
+    def run(self, x: Tensor, other: Tensor | None, weight: Tensor | None, grad_y: Tensor, eps: float) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """The gradients of x, other, weight and bias. After a fused add, `x` is the sum and `other` its gradient."""
+        spec, width = self._spec, self._row_width
+        rows = x.numel() // width
+        tiles = -(-rows // spec.tile_rows)
+        programs = min(tiles, self._most_programs)
+        x, x_layout = self._read_x(x)
+        other, other_layout = (None, x_layout) if other is None else self._read_other(other)
+        grad_y, grad_y_layout = self._read_grad_y(grad_y)
+        grad_x = torch.empty_like(x, dtype=self._x_dtype, memory_format=_CONTIGUOUS)
+        grad_other = torch.empty_like(grad_x, dtype=self._other_dtype) if self._other_dtype else None
+        planes = len(self._sum_dtypes)
+        partials = x.new_empty(planes * programs * width, dtype=torch.float32) if planes else None
+        moments = x.new_empty((rows, spec.groups, 4), dtype=torch.float32) if self._launch_moments else None
+        sums = [x.new_empty(width, dtype=dtype) for dtype in self._sum_dtypes]
+        tensors = (x, other, aligned(weight), grad_y, grad_x, grad_other, partials, moments)
+        if self._launch_moments:
+            self._launch_moments(tiles, spec.groups, tensors, x_layout, other_layout, grad_y_layout, rows, eps)
+        self._launch(programs, self._columns, tensors, x_layout, other_layout, grad_y_layout, rows, eps)
+        if planes:
+            self._fold(self._fold_programs, planes, (partials, sums[0], sums[-1]), programs)
+        if spec.adds and grad_other is None:
+            grad_other = grad_x
+        return grad_x, grad_other, sums[0] if spec.weight_grad else None, sums[-1] if spec.bias_grad else None
+
+
+def _summed_dtypes(key: NormBackwardKey) -> list[str]:
+    wanted = ((key.norm.weight, key.weight_grad), (key.norm.bias, key.bias_grad))
+    return [dtype for dtype, needed in wanted if dtype and needed]
+
+
+def _fold_spec(width: int, device: Device, chained: bool) -> FoldSpec:
+    if device.interpreted:
+        return FoldSpec(width, tile_rows=2, tile_columns=min(triton.next_power_of_2(width), 2**16), chained=False)
+    # About a program per multiprocessor, each reading whole 32-byte sectors, and all its rows at once.
+    columns = min(max(triton.next_power_of_2(width) // 128, 8), 32)
+    return FoldSpec(width, tile_rows=8192 // columns, tile_columns=columns, chained=chained)

@@ -1,0 +1,92 @@
+"""Every use of a torch name that is not public. `tests/test_internals.py` fails when one moves."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_transforms_active = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_jit_tracing = torch._C._is_tracing
+_RECORDING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+
+
+def interception() -> str | None:
+    """What is following the operators, and would miss a kernel launched behind its back."""
+    if _transforms_active() or forward_ad._current_level >= 0:
+        return "a torch.func transform or forward-mode autograd is active"
+    if _jit_tracing() or (_dispatch_modes() and any(torch._C._get_dispatch_mode(key) for key in _RECORDING_MODES)):
+        return "the call is being traced"
+    return None
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether a gradient is one of `is_grads_batched`, which has no storage to launch on."""
+    return not torch._C._has_storage(tensor)
+
+
+def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """The current device's index, and a device's current stream as a number: a tenth of the public calls' time."""
+    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only serves what `interception` has ruled out."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return apply
+
+
+def mark_written(tensor: torch.Tensor) -> None:
+    """Tell autograd of an in-place write, as torch's own operators do."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
+def run_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_traced(function: Function) -> Function:
+    """`torch.compiler.disable`, which imports the compiler only at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+@functools.cache
+def autocasts_to_fp32(operator: str, device_type: str) -> bool:
+    """Whether autocast runs a norm operator in fp32. That differs between devices, and between torch versions."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", f"Autocast{device_type.upper()}")
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def optimizer_step_depth() -> int:
+    """From inside a step hook: how many optimizer steps are running. The stack cannot be left wrong by an error."""
+    depth = 0
+    frame: Any = sys._getframe()
+    while frame is not None:
+        depth += frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
+        frame = frame.f_back
+    return depth
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def hold_gpu(cycles: int) -> None:
+    """Keep the current stream busy, so that what is queued behind runs with no gap for the host."""
+    torch.cuda._sleep(cycles)

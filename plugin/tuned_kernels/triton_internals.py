@@ -1,0 +1,83 @@
+"""Every use of a Triton name that is not public. `tests/test_internals.py` fails when one moves."""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+# Triton calls this once for each key that an autotuned kernel has not met, before it times anything.
+AUTOTUNE_TARGET = "triton.runtime.autotuner:Autotuner.prune_configs"
+
+_DIRECT_PARAMETERS = ["gridX", "gridY", "gridZ", "stream", "function"]
+_interpreter_lock = threading.Lock()
+
+
+def is_interpreted(kernel: Any) -> bool:
+    """Triton decides this when a kernel is defined, whatever the environment says later."""
+    return not isinstance(kernel, triton.JITFunction)
+
+
+def annotations(kernel: Any) -> dict[str, Any]:
+    return {name: parameter.annotation for name, parameter in inspect.signature(kernel.fn).parameters.items()}
+
+
+def source_module(source: Any) -> str:
+    """The module that defines the kernel which a compilation listener is told of."""
+    return getattr(getattr(source, "fn", None), "__module__", None) or ""
+
+
+def divisible_by(count: int) -> list[list[Any]]:
+    return [["tt.divisibility", count]]
+
+
+def load(compiled: Any) -> None:
+    """Put a compiled kernel on the current device. Raises if it does not fit, or if there is no C compiler."""
+    compiled._init_handles()
+
+
+def direct_launch(compiled: Any) -> tuple[Callable[..., None], int, Any] | None:
+    """The launcher, function and metadata of a loaded kernel, or None if this Triton calls them in another way."""
+    run = compiled.run
+    if list(inspect.signature(run).parameters)[: len(_DIRECT_PARAMETERS)] != _DIRECT_PARAMETERS:
+        return None
+    return run, compiled.function, compiled.packed_metadata
+
+
+@contextlib.contextmanager
+def faithful_interpreter() -> Iterator[None]:
+    """Make the interpreter do what a GPU does, for one launch.
+
+    It truncates to bf16 where a GPU rounds to nearest, fails on run-time loop bounds under numpy 2.4, warns of
+    arithmetic in masked lanes, sums pairs one element at a time, and keeps its state in globals.
+    """
+    from triton.runtime import interpreter
+
+    convert_float, patch_tensor = interpreter._convert_float, interpreter._patch_lang_tensor
+
+    def convert(values: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if (source, target) == (tl.float32, tl.bfloat16):
+            return torch.from_numpy(np.array(values)).bfloat16().view(torch.uint16).numpy()
+        if (source, target) == (tl.bfloat16, tl.float32):
+            return values.view(np.uint16).astype(np.uint32) << 16
+        return convert_float(values, source, target, rounding)
+
+    def patch(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    class ReduceOps(interpreter.ReduceOps):  # type: ignore[misc]
+        def generic_reduce(self, inputs: Any) -> Any:
+            if self.combine_fn.__name__ == "add_pairs":
+                return tuple(self.sum(each) for each in inputs)
+            return super().generic_reduce(inputs)
+
+    patches = mock.patch.multiple(interpreter, _convert_float=convert, _patch_lang_tensor=patch, ReduceOps=ReduceOps)
+    with _interpreter_lock, patches, np.errstate(all="ignore"):
+        yield

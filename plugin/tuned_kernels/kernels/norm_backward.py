@@ -29,11 +29,11 @@ from tuned_kernels.kernels.norm_pieces import (
 def _load_stored(inputs: tl.tuple, weights: tl.tuple, rows: tl.tensor, live: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """The pieces of x, other, grad_y and the weight, in the dtypes that they are stored in."""
     x, x_layout, other, other_layout, grad_y, grad_y_layout = inputs
-    xs = load_rows(strided(x, x_layout, rows, first, spec), live, pieces, spec)
-    grad_ys = load_rows(strided(grad_y, grad_y_layout, rows, first, spec), live, pieces, spec)
+    xs = load_rows(strided(x, x_layout, rows, first, spec), live, pieces)
+    grad_ys = load_rows(strided(grad_y, grad_y_layout, rows, first, spec), live, pieces)
     others = xs
     if spec.adds or spec.gate_before or spec.gate_after:
-        others = load_rows(strided(other, other_layout, rows, first, spec), live, pieces, spec)
+        others = load_rows(strided(other, other_layout, rows, first, spec), live, pieces)
     return xs, others, grad_ys, weights
 
 
@@ -73,11 +73,21 @@ def _square_and_project(values: tl.tuple, upstream: tl.tuple, scale: tl.tuple, s
 
 
 @triton.jit
+def _column_sums(tile: tl.tensor) -> tl.tensor:
+    """The sum over a tile's rows, by halving. Across warps `tl.sum` takes microseconds for a tile of many columns."""
+    if tile.shape[0] > 1:
+        upper, lower = tl.split(tl.permute(tl.reshape(tile, (2, tile.shape[0] // 2, tile.shape[1])), (1, 2, 0)))
+        return _column_sums(upper + lower)
+    else:
+        return tile
+
+
+@triton.jit
 def _store_partial(partials: tl.tensor, plane: tl.constexpr, sums: tl.tuple, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr) -> None:
     row = (plane * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
     start = partials + (row * (spec.groups * spec.width) + first)
     for index in tl.static_range(len(pieces)):
-        tl.store(start + pieces[index][0], tl.sum(sums[index], 0, keep_dims=True), pieces[index][1])
+        tl.store(start + pieces[index][0], _column_sums(sums[index]), pieces[index][1])
 
 
 @triton.jit
@@ -199,7 +209,7 @@ def norm_backward_moments(
     if spec.centered:
         for segment in range(spec.segments):
             pieces, first = cut_row(segment, spec)
-            mean += row_sum(widen(load_rows(strided(x, x_layout, rows, group * spec.width + first, spec), live, pieces, spec)), spec)
+            mean += row_sum(widen(load_rows(strided(x, x_layout, rows, group * spec.width + first, spec), live, pieces)), spec)
         mean = mean_of(mean, spec)
     for segment in range(spec.segments):
         pieces, first = cut_row(segment, spec)

@@ -26,10 +26,10 @@ from tuned_kernels.kernels.norm_pieces import (
 def _load_input(inputs: tl.tuple, rows: tl.tensor, live: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """What is normalised, and the activated gate if it applies afterwards."""
     x, x_layout, other, other_layout, total = inputs
-    values = widen(load_rows(strided(x, x_layout, rows, first, spec), live, pieces, spec))
+    values = widen(load_rows(strided(x, x_layout, rows, first, spec), live, pieces))
     others = values
     if spec.adds or spec.gate_before or spec.gate_after:
-        others = widen(load_rows(strided(other, other_layout, rows, first, spec), live, pieces, spec))
+        others = widen(load_rows(strided(other, other_layout, rows, first, spec), live, pieces))
     if spec.adds:
         sums = ()
         for index in tl.static_range(len(pieces)):
@@ -56,7 +56,7 @@ def _forward_tile(inputs: tl.tuple, parameters: tl.tuple, y: tl.tensor, moments:
     values, gates = _load_input(inputs, rows, live, pieces, first, spec)
     if spec.persistent:
         weights, biases = parameters
-    else:
+    elif not spec.lean:
         # After the rows' loads, so that the waits overlap.
         weights, biases = _load_parameters(parameters[0], parameters[1], pieces, first, spec)
     if spec.adds:
@@ -73,12 +73,15 @@ def _forward_tile(inputs: tl.tuple, parameters: tl.tuple, y: tl.tensor, moments:
         squares = row_sum(multiply(values, values), spec)
     inverse = inverse_norm(squares, eps, spec)
 
-    scale, shift = scale_from(weights, spec), widen(biases)
     outputs = dense(y, rows, first, spec)
     for index in tl.static_range(len(pieces)):
-        result = values[index] * inverse * scale[index]
+        if spec.lean:
+            weight, bias = _load_parameters(parameters[0], parameters[1], (pieces[index],), first, spec)
+        else:
+            weight, bias = (weights[index],), (biases[index],)
+        result = values[index] * inverse * scale_from(weight, spec)[0]
         if spec.has_bias:
-            result += shift[index]
+            result += bias[0].to(tl.float32)
         if spec.gate_after:
             result *= gates[index]
         store_piece(outputs, live, pieces[index], result)

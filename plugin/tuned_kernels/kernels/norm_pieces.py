@@ -40,7 +40,6 @@ class NormSpec:
     persistent: bool  # a program loops over tiles
     stages: int
     chained: bool
-    evict: str = ""
     lean: bool = False
 
 
@@ -95,9 +94,9 @@ def strided(tensor: tl.tensor, layout: tl.tuple, rows: tl.tensor, first: tl.tens
 
 
 @triton.jit
-def load_rows(starts: tl.tensor, live: tl.tensor, pieces: tl.tuple, spec: tl.constexpr) -> tl.tuple:
+def load_rows(starts: tl.tensor, live: tl.tensor, pieces: tl.tuple) -> tl.tuple:
     """The pieces of the rows at `starts` as they are stored, with zeros outside the tensor."""
-    return [tl.load(starts + piece[0], live & piece[1], 0.0, eviction_policy=spec.evict) for piece in pieces]
+    return [tl.load(starts + piece[0], live & piece[1], 0.0) for piece in pieces]
 
 
 @triton.jit

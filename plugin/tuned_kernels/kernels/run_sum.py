@@ -67,7 +67,7 @@ def sum_runs(
 
     total = tl.zeros((chunks + columns).shape, tl.float32)
     entering_total = total
-    for offset in range(0, spec.chunk, spec.unroll):
+    for offset in range(0, tl.minimum(count, spec.chunk), spec.unroll):
         read = ()
         for index in tl.static_range(unroll + 1):
             read += (_read_entry(entries, start + offset + index, count),)

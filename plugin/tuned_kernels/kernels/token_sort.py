@@ -18,31 +18,26 @@ PAST_THE_END = tl.constexpr(2**63 - 1)
 @dataclass(frozen=True)
 class SortSpec:
     tile: int  # entries that one program places
-    fan_in: int  # sorted blocks that become one; for `sort_blocks`, tokens
+    fan_in: int  # sorted blocks that become one
     chained: bool
 
 
 @triton.jit
-def _read_entries(ids: tl.tensor, positions: tl.tensor, count: tl.int64, first_id: tl.int64, table_rows: tl.int64, padding_id: tl.int64) -> tl.tensor:
-    token = tl.load(ids + positions, positions < count, 0).to(tl.int64)
-    counts = (positions < count) & (token >= first_id) & (token - first_id < table_rows) & (token != padding_id)
-    return tl.where(counts, token - first_id, NO_ROW) << 32 | positions
-
-
-@triton.jit
 def sort_blocks(ids: tl.tensor, entries: tl.tensor, count: tl.int64, first_id: tl.int64, table_rows: tl.int64, padding_id: tl.int64, spec: tl.constexpr) -> None:
-    """Turn ids into entries, sorted within each block of `fan_in` tokens.
+    """Turn ids into entries, sorted within each block of `tile` tokens.
 
-    A program owns `tile` tokens, reads their whole block, and writes each token's entry to its place.
+    A program owns a block, and a thread one token, which it compares with all the others. At this size that is
+    as quick as `tl.sort`, which takes seconds to compile.
     """
     admit_next(spec.chained)
     first = tl.program_id(0).to(tl.int64) * spec.tile
-    block = first // spec.fan_in * spec.fan_in
-    positions = first + tl.arange(0, spec.tile)[:, None]
-    own = _read_entries(ids, positions, count, first_id, table_rows, padding_id)
-    others = _read_entries(ids, block + tl.arange(0, spec.fan_in)[None, :], count, first_id, table_rows, padding_id)
-    smaller = tl.sum((others < own).to(tl.int32), 1, keep_dims=True)
-    tl.store(entries + block + smaller, own, positions < count)
+    slots = tl.arange(0, spec.tile)
+    present = first + slots < count
+    token = tl.load(ids + first + slots, present, 0).to(tl.int64)
+    held = present & (token >= first_id) & (token - first_id < table_rows) & (token != padding_id)
+    own = tl.where(held, token - first_id, NO_ROW) << 32 | first + slots
+    smaller = ((own[:, None] - own[None, :]).to(tl.uint64) >> 63).to(tl.int32)  # quicker than a comparison
+    tl.store(entries + first + tl.sum(smaller, 0), own, present)
 
 
 @triton.jit
@@ -55,15 +50,19 @@ def merge_blocks(entries: tl.tensor, merged: tl.tensor, count: tl.int64, block_s
     await_previous(spec.chained)
     first = tl.program_id(0).to(tl.int64) * spec.tile
     group = first & -(block_size * spec.fan_in)
-    positions = first + tl.arange(0, spec.tile)[None, :]
+    # Flat, so that the lanes of a warp bisect one block for neighbouring entries, and meet in the same cache lines.
+    searches = tl.arange(0, spec.fan_in * spec.tile)
+    positions = first + searches % spec.tile
     own = tl.load(entries + positions, positions < count, 0)
-    blocks = group + tl.arange(0, spec.fan_in)[:, None].to(tl.int64) * block_size
+    blocks = group + (searches // spec.tile).to(tl.int64) * block_size
     lengths = tl.maximum(tl.minimum(count - blocks, block_size), 0).to(tl.int32)
     before_blocks = entries + blocks - 1
-    smaller = tl.zeros((blocks + positions).shape, tl.int32)
+    smaller = tl.zeros(searches.shape, tl.int32)
     step = block_size.to(tl.int32)
     while step > 0:
         probe = smaller + step
         smaller = tl.where(tl.load(before_blocks + probe, probe <= lengths, PAST_THE_END) < own, probe, smaller)
         step >>= 1
-    tl.store(merged + group + tl.sum(smaller, 0, keep_dims=True), own, positions < count)
+    places = group + tl.sum(tl.reshape(smaller, (tl.constexpr(spec.fan_in), tl.constexpr(spec.tile))), 0)
+    placed = first + tl.arange(0, spec.tile)
+    tl.store(merged + places, tl.load(entries + placed, placed < count), placed < count)

@@ -17,10 +17,10 @@ _ENTRIES = ("int64", 8)
 
 
 def _sort_specs(config: EmbeddingConfig, device: Device) -> tuple[SortSpec, SortSpec]:
-    chained = device.chains_launches and config.chain
+    chained = device.chains_launches
     if device.interpreted:
         return SortSpec(config.sort_block, config.sort_block, chained), SortSpec(config.sort_block * config.fan_in, config.fan_in, chained)
-    return SortSpec(config.sort_tile, config.sort_block, chained), SortSpec(config.merge_tile, config.fan_in, chained)
+    return SortSpec(config.sort_block, 1, chained), SortSpec(config.merge_tile, config.fan_in, chained)
 
 
 class EmbeddingBackward:
@@ -40,17 +40,17 @@ class EmbeddingBackward:
             chained=chained,
         )
 
-        def summing(grad: str) -> Variant:
+        def summing(grad: str, unroll: int) -> Variant:
             vector = vector_for(key.width, grad)
             table, partials = pointer(key.table, key.table_vector), ("float32", VECTOR_BYTES)
             pointers = (_ENTRIES, pointer(grad, vector), table, _ENTRIES, partials)
-            return Variant(sum_runs, pointers, replace(spec, grad_vector=vector), config.warps, chained)
+            return Variant(sum_runs, pointers, replace(spec, grad_vector=vector, unroll=unroll), config.warps, chained)
 
         return {
-            "sort": Variant(sort_blocks, (pointer(key.ids, 1), _ENTRIES), sort_spec, warps=4),
-            "merge": Variant(merge_blocks, (_ENTRIES, _ENTRIES), merge_spec, warps=4, dependent=chained),
-            "sum": summing(key.grad),
-            "join": summing("float32"),
+            "sort": Variant(sort_blocks, (pointer(key.ids, 1), _ENTRIES), sort_spec, warps=max(config.sort_block // 32, 1)),
+            "merge": Variant(merge_blocks, (_ENTRIES, _ENTRIES), merge_spec, warps=8, dependent=chained),
+            "sum": summing(key.grad, config.unroll),
+            "join": summing("float32", config.join_unroll),
         }
 
     def __init__(self, key: EmbeddingKey, config: EmbeddingConfig, device: Device) -> None:

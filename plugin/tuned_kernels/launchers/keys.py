@@ -58,9 +58,8 @@ class NormConfig(Struct, frozen=True, tag_field="family", tag="norm"):
     chunks: int  # that one program holds of a row; if they do not cover it, several programs share the row
     programs_per_sm: int  # 0 for a program per tile
     stages: int
-    evict: str = ""
     lean: bool = False
-    chain: bool = True
+    waves: int = 1
 
 
 class EmbeddingConfig(Struct, frozen=True, tag_field="family", tag="embedding"):
@@ -71,9 +70,8 @@ class EmbeddingConfig(Struct, frozen=True, tag_field="family", tag="embedding"):
     unroll: int
     sort_block: int  # a batch up to this size needs no merge
     fan_in: int
-    chain: bool = True
     merge_tile: int = 32
-    sort_tile: int = 16
+    join_unroll: int = 8
 
 
 Key = NormForwardKey | NormBackwardKey | EmbeddingKey

@@ -54,8 +54,7 @@ def _spec(norm: Norm, config: NormConfig, device: Device, weight_grad: bool = Fa
         segments=segments,
         persistent=config.programs_per_sm > 0,
         stages=config.stages,
-        chained=device.chains_launches and (weight_grad or bias_grad) and config.chain,
-        evict=config.evict,
+        chained=device.chains_launches and (weight_grad or bias_grad),
         lean=config.lean,
     )
 
@@ -82,7 +81,7 @@ class _NormLauncher:
         self._columns = spec.groups * spec.segments
         self._most_programs = 2**31 - 1
         if spec.persistent:
-            programs = triton.cdiv(device.multiprocessors * config.programs_per_sm, self._columns)
+            programs = triton.cdiv(device.multiprocessors * config.programs_per_sm * config.waves, self._columns)
             multiple = spec.vector if spec.edges else 1
             self._most_programs = max(programs // multiple, 1) * multiple
 

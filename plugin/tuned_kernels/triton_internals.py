@@ -60,6 +60,14 @@ def faithful_interpreter() -> Iterator[None]:
     from triton.runtime import interpreter
 
     convert_float, patch_tensor = interpreter._convert_float, interpreter._patch_lang_tensor
+    patch_language, scopes = interpreter._patch_lang, {}
+
+    def patch_once(function: Any) -> Any:
+        """It patches the language again for each call of a helper, which is most of its time."""
+        key = function.__module__.partition(".")[0]
+        if key not in scopes:
+            scopes[key] = patch_language(function)
+        return scopes[key]
 
     def convert(values: Any, source: Any, target: Any, rounding: Any) -> Any:
         if (source, target) == (tl.float32, tl.bfloat16):
@@ -78,6 +86,6 @@ def faithful_interpreter() -> Iterator[None]:
                 return tuple(self.sum(each) for each in inputs)
             return super().generic_reduce(inputs)
 
-    patches = mock.patch.multiple(interpreter, _convert_float=convert, _patch_lang_tensor=patch, ReduceOps=ReduceOps)
+    patches = mock.patch.multiple(interpreter, _convert_float=convert, _patch_lang_tensor=patch, _patch_lang=patch_once, ReduceOps=ReduceOps)
     with _interpreter_lock, patches, np.errstate(all="ignore"):
         yield

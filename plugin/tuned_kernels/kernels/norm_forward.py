@@ -8,16 +8,18 @@ from tuned_kernels.kernels.norm_pieces import (
     cut_row,
     dense,
     inverse_norm,
+    load_pairs,
     load_rows,
     load_vector,
     mean_of,
     multiply,
+    pairs_at,
     program_pieces,
     row_sum,
     scale_from,
+    store_pairs,
     store_piece,
     strided,
-    subtract_mean,
     widen,
 )
 
@@ -44,6 +46,14 @@ def _load_input(inputs: tl.tuple, rows: tl.tensor, live: tl.tensor, pieces: tl.t
 
 
 @triton.jit
+def _subtract_mean(values: tl.tuple, mean: tl.tensor, pieces: tl.tuple) -> tl.tuple:
+    deviations = ()
+    for index in tl.static_range(len(values)):
+        deviations += (tl.where(pieces[index][1], values[index] - mean, 0.0),)
+    return deviations
+
+
+@triton.jit
 def _load_parameters(weight: tl.tensor, bias: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     return load_vector(weight, first, pieces, spec.has_weight, 1.0, spec), load_vector(bias, first, pieces, spec.has_bias, 0.0, spec)
 
@@ -63,15 +73,15 @@ def _forward_tile(inputs: tl.tuple, parameters: tl.tuple, y: tl.tensor, moments:
         for index in tl.static_range(len(pieces)):
             store_piece(dense(inputs[4], rows, first, spec), live, pieces[index], values[index])
 
+    moments = pairs_at(moments, rows, tl.program_id(1) // spec.segments, spec)
     if spec.segments > 1:
-        known = moments + (rows * spec.groups + tl.program_id(1) // spec.segments) * 2
-        values = subtract_mean(values, tl.load(known, live, 0.0), pieces)
-        squares = tl.load(known + 1, live, 0.0)
+        mean, inverse = load_pairs(moments, live)
+        values = _subtract_mean(values, mean, pieces)
     else:
         if spec.centered:
-            values = subtract_mean(values, mean_of(row_sum(values, spec), spec), pieces)
-        squares = row_sum(multiply(values, values), spec)
-    inverse = inverse_norm(squares, eps, spec)
+            mean = mean_of(row_sum(values, spec), spec)
+            values = _subtract_mean(values, mean, pieces)
+        inverse = inverse_norm(row_sum(multiply(values, values), spec), eps, spec)
 
     outputs = dense(y, rows, first, spec)
     for index in tl.static_range(len(pieces)):
@@ -85,6 +95,8 @@ def _forward_tile(inputs: tl.tuple, parameters: tl.tuple, y: tl.tensor, moments:
         if spec.gate_after:
             result *= gates[index]
         store_piece(outputs, live, pieces[index], result)
+    if spec.centered and spec.segments == 1:
+        store_pairs(moments, live, mean, inverse)
 
 
 @triton.jit
@@ -105,8 +117,8 @@ def norm_forward(
     """y = (h - mean) / sqrt(sum((h - mean)²) / divisor + eps) * scale + bias, times the gate if it comes after.
 
     h is x, x + other (also written to `total`), or x * activation(other). A program owns a tile of rows, or
-    every `num_programs`-th tile if persistent. Each input is read once and each output written once. Nothing is
-    kept for backward, which has the row in registers anyway and sums it again for less than a load would cost.
+    every `num_programs`-th tile if persistent. Each input is read once and each output written once. LayerNorm
+    writes each row's mean and inverse norm to `moments`, which spares its backward a round of row sums.
     """
     inputs = (x, x_layout, other, other_layout, total)
     start = tl.program_id(0).to(tl.int64) * spec.tile_rows
@@ -134,7 +146,7 @@ def norm_forward_moments(
     eps: tl.float32,
     spec: tl.constexpr,
 ) -> None:
-    """Write the mean and the sum of squared deviations of rows too wide for registers, for `norm_forward`.
+    """Write the mean and the inverse norm of rows too wide for registers, for `norm_forward`.
 
     A program owns a tile of rows of one group and loops over its segments, twice if it needs the mean.
     """
@@ -151,8 +163,6 @@ def norm_forward_moments(
     squares = tl.zeros(rows.shape, tl.float32)
     for segment in range(spec.segments):
         pieces, first = cut_row(segment, spec)
-        values = subtract_mean(_load_input(inputs, rows, live, pieces, group * spec.width + first, spec)[0], mean, pieces)
+        values = _subtract_mean(_load_input(inputs, rows, live, pieces, group * spec.width + first, spec)[0], mean, pieces)
         squares += row_sum(multiply(values, values), spec)
-    known = moments + (rows * spec.groups + group) * 2
-    tl.store(known, mean, live)
-    tl.store(known + 1, squares, live)
+    store_pairs(pairs_at(moments, rows, group, spec), live, mean, inverse_norm(squares, eps, spec))

@@ -39,8 +39,8 @@ class NormSpec:
     segments: int  # programs that share a row too wide for one
     persistent: bool  # a program loops over tiles
     stages: int
+    lean: bool  # spend instructions to save registers
     chained: bool
-    lean: bool = False
 
 
 @triton.jit
@@ -141,14 +141,6 @@ def multiply(left: tl.tuple, right: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def subtract_mean(values: tl.tuple, mean: tl.tensor, pieces: tl.tuple) -> tl.tuple:
-    deviations = ()
-    for index in tl.static_range(len(values)):
-        deviations += (tl.where(pieces[index][1], values[index] - mean, 0.0),)
-    return deviations
-
-
-@triton.jit
 def _add_chunks(terms: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     """Chunks have one shape, so each thread adds its own before any thread talks to another."""
     total = terms[0]
@@ -187,8 +179,26 @@ def row_sums(left: tl.tuple, right: tl.tuple, spec: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def mean_of(total: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """Triton's `/` can be two ulps off, which shows in rows whose mean dwarfs their spread."""
-    return tl.div_rn(total, tl.full(total.shape, spec.width, tl.float32))
+    """One step of refinement: Triton's `/` can be two ulps off, which shows in a row whose mean dwarfs its spread."""
+    mean = total * (1.0 / spec.width)
+    return mean + (total - mean * spec.width) * (1.0 / spec.width)
+
+
+@triton.jit
+def pairs_at(pairs: tl.tensor, rows: tl.tensor, group: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Pointers into a table that holds two floats for each group of each row."""
+    return pairs + (rows * spec.groups + group) * 2
+
+
+@triton.jit
+def load_pairs(pairs: tl.tensor, live: tl.tensor) -> tl.tuple:
+    return tl.load(pairs, live, 0.0), tl.load(pairs + 1, live, 0.0)
+
+
+@triton.jit
+def store_pairs(pairs: tl.tensor, live: tl.tensor, first: tl.tensor, second: tl.tensor) -> None:
+    tl.store(pairs, first, live)
+    tl.store(pairs + 1, second, live)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ PAST_THE_END = tl.constexpr(2**63 - 1)
 @dataclass(frozen=True)
 class SortSpec:
     tile: int  # entries that one program places
-    fan_in: int  # sorted blocks that become one
+    fan_in: int  # sorted blocks that a merge makes one
     chained: bool
 
 
@@ -36,8 +36,8 @@ def sort_blocks(ids: tl.tensor, entries: tl.tensor, count: tl.int64, first_id: t
     token = tl.load(ids + first + slots, present, 0).to(tl.int64)
     held = present & (token >= first_id) & (token - first_id < table_rows) & (token != padding_id)
     own = tl.where(held, token - first_id, NO_ROW) << 32 | first + slots
-    smaller = ((own[:, None] - own[None, :]).to(tl.uint64) >> 63).to(tl.int32)  # quicker than a comparison
-    tl.store(entries + first + tl.sum(smaller, 0), own, present)
+    smaller = tl.sum((own[:, None] < own[None, :]).to(tl.int32), 0)
+    tl.store(entries + first + smaller, own, present)
 
 
 @triton.jit

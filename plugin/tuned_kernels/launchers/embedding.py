@@ -16,18 +16,17 @@ from tuned_kernels.launchers.layout import VECTOR_BYTES, RowReader, dense_layout
 _ENTRIES = ("int64", 8)
 
 
-def _sort_specs(config: EmbeddingConfig, device: Device) -> tuple[SortSpec, SortSpec]:
-    chained = device.chains_launches
-    if device.interpreted:
-        return SortSpec(config.sort_block, config.sort_block, chained), SortSpec(config.sort_block * config.fan_in, config.fan_in, chained)
-    return SortSpec(config.sort_block, 1, chained), SortSpec(config.merge_tile, config.fan_in, chained)
+def _merge_tile(config: EmbeddingConfig, device: Device) -> int:
+    """Two searches for each of a program's threads."""
+    return config.sort_block * config.fan_in if device.interpreted else 512 // config.fan_in
 
 
 class EmbeddingBackward:
     @staticmethod
     def variants(key: EmbeddingKey, config: EmbeddingConfig, device: Device) -> dict[str, Variant]:
-        sort_spec, merge_spec = _sort_specs(config, device)
-        chained = sort_spec.chained
+        chained = device.chains_launches
+        sort_spec = SortSpec(config.sort_block, 1, chained)
+        merge_spec = SortSpec(_merge_tile(config, device), config.fan_in, chained)
         spec = RunSumSpec(
             width=key.width,
             grad_vector=vector_for(key.width, key.grad),
@@ -40,24 +39,24 @@ class EmbeddingBackward:
             chained=chained,
         )
 
-        def summing(grad: str, unroll: int) -> Variant:
+        def summing(grad: str) -> Variant:
             vector = vector_for(key.width, grad)
             table, partials = pointer(key.table, key.table_vector), ("float32", VECTOR_BYTES)
             pointers = (_ENTRIES, pointer(grad, vector), table, _ENTRIES, partials)
-            return Variant(sum_runs, pointers, replace(spec, grad_vector=vector, unroll=unroll), config.warps, chained)
+            return Variant(sum_runs, pointers, replace(spec, grad_vector=vector), config.warps, chained)
 
         return {
             "sort": Variant(sort_blocks, (pointer(key.ids, 1), _ENTRIES), sort_spec, warps=max(config.sort_block // 32, 1)),
             "merge": Variant(merge_blocks, (_ENTRIES, _ENTRIES), merge_spec, warps=8, dependent=chained),
-            "sum": summing(key.grad, config.unroll),
-            "join": summing("float32", config.join_unroll),
+            "sum": summing(key.grad),
+            "join": summing("float32"),
         }
 
     def __init__(self, key: EmbeddingKey, config: EmbeddingConfig, device: Device) -> None:
         launches = {name: build(variant, device) for name, variant in self.variants(key, config, device).items()}
         self._sort, self._merge, self._sum, self._join = (launches[name] for name in ("sort", "merge", "sum", "join"))
         self._key, self._config = key, config
-        self._sort_tile, self._merge_tile = (spec.tile for spec in _sort_specs(config, device))
+        self._merge_tile = _merge_tile(config, device)
         self._read_grad = RowReader(key.width, key.grad, vector_for(key.width, key.grad)).read
         self._partials_layout = dense_layout(key.width, vector_for(key.width, "float32"))
         self._column_tiles = triton.cdiv(key.width, config.tile_columns)
@@ -80,10 +79,9 @@ class EmbeddingBackward:
             entries, source, layout, count, launch = next_entries, partials, self._partials_layout, sides, self._join
 
     def _sorted_entries(self, ids: Tensor, first_id: int, table_rows: int, padding_id: int) -> Tensor:
-        count = ids.numel()
+        count, block_size = ids.numel(), self._config.sort_block
         entries = ids.new_empty(count, dtype=torch.int64)
-        self._sort(-(-count // self._sort_tile), 1, (ids, entries), count, first_id, table_rows, padding_id)
-        block_size = self._config.sort_block
+        self._sort(-(-count // block_size), 1, (ids, entries), count, first_id, table_rows, padding_id)
         while block_size < count:
             merged = torch.empty_like(entries)
             self._merge(-(-count // self._merge_tile), 1, (entries, merged), count, block_size)

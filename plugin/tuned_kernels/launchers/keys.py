@@ -58,8 +58,8 @@ class NormConfig(Struct, frozen=True, tag_field="family", tag="norm"):
     chunks: int  # that one program holds of a row; if they do not cover it, several programs share the row
     programs_per_sm: int  # 0 for a program per tile
     stages: int
-    lean: bool = False
-    waves: int = 1
+    lean: bool = False  # spend instructions to save registers
+    waves: int = 1  # the grid is this many times what fits on the device at once
 
 
 class EmbeddingConfig(Struct, frozen=True, tag_field="family", tag="embedding"):
@@ -70,8 +70,6 @@ class EmbeddingConfig(Struct, frozen=True, tag_field="family", tag="embedding"):
     unroll: int
     sort_block: int  # a batch up to this size needs no merge
     fan_in: int
-    merge_tile: int = 32
-    join_unroll: int = 8
 
 
 Key = NormForwardKey | NormBackwardKey | EmbeddingKey

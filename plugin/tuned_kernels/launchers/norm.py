@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from tuned_kernels.kernels.fold import FoldSpec, fold
-from tuned_kernels.kernels.norm_backward import norm_backward, norm_backward_moments
+from tuned_kernels.kernels.norm_backward import norm_backward, norm_backward_sums
 from tuned_kernels.kernels.norm_forward import norm_forward, norm_forward_moments
 from tuned_kernels.kernels.norm_pieces import NormSpec
 from tuned_kernels.launchers.build import Variant, build
@@ -28,7 +28,9 @@ def wants_edges(norm: Norm) -> bool:
     return norm.width % full_vector(norm) != 0 and norm.width >= _NARROWEST_WITH_EDGES and norm.groups == 1
 
 
-def _spec(norm: Norm, config: NormConfig, device: Device, weight_grad: bool = False, bias_grad: bool = False) -> NormSpec:
+def _spec(key: NormForwardKey | NormBackwardKey, config: NormConfig, device: Device) -> NormSpec:
+    norm, backward = key.norm, isinstance(key, NormBackwardKey)
+    weight_grad, bias_grad = (key.weight_grad, key.bias_grad) if isinstance(key, NormBackwardKey) else (False, False)
     segments = triton.cdiv(norm.width, config.chunk * config.chunks)
     edges = wants_edges(norm) and segments == 1 and config.tile_rows == 1
     return NormSpec(
@@ -54,8 +56,8 @@ def _spec(norm: Norm, config: NormConfig, device: Device, weight_grad: bool = Fa
         segments=segments,
         persistent=config.programs_per_sm > 0,
         stages=config.stages,
+        lean=config.lean and (device.nvidia or not backward),  # the backward's is written in PTX
         chained=device.chains_launches and (weight_grad or bias_grad),
-        lean=config.lean,
     )
 
 
@@ -69,14 +71,14 @@ def _parameter(dtype: str | None) -> tuple[str, int]:
 
 
 class _NormLauncher:
-    """The grid and the moments of wide rows, which both directions have."""
+    """The grid, and the extra launch that sums wide rows, which both directions have."""
 
     def __init__(self, variants: dict[str, Variant], config: NormConfig, device: Device) -> None:
         spec = variants["main"].spec
         assert isinstance(spec, NormSpec)
         self._spec = spec
         self._launch = build(variants["main"], device)
-        self._launch_moments = build(variants["moments"], device) if "moments" in variants else None
+        self._launch_wide = build(variants["wide"], device) if "wide" in variants else None
         self._row_width = spec.groups * spec.width
         self._columns = spec.groups * spec.segments
         self._most_programs = 2**31 - 1
@@ -93,12 +95,12 @@ class NormForward(_NormLauncher):
     @staticmethod
     def variants(key: NormForwardKey, config: NormConfig, device: Device) -> dict[str, Variant]:
         norm = key.norm
-        spec = _spec(norm, config, device)
+        spec = _spec(key, config, device)
         x, other, y, total = (pointer(dtype or norm.x, spec.vector) for dtype in (norm.x, norm.other, norm.y, norm.total))
         pointers = (x, other, _parameter(norm.weight), _parameter(norm.bias), y, total, _SCRATCH)
         variants = {"main": Variant(norm_forward, pointers, spec, config.warps, registers=_registers(config, device))}
         if spec.segments > 1:
-            variants["moments"] = Variant(norm_forward_moments, pointers, spec, config.warps)
+            variants["wide"] = Variant(norm_forward_moments, pointers, spec, config.warps)
         return variants
 
     def __init__(self, key: NormForwardKey, config: NormConfig, device: Device) -> None:
@@ -108,33 +110,33 @@ class NormForward(_NormLauncher):
         self._y_dtype = getattr(torch, norm.y)
         self._total_dtype = norm.total and getattr(torch, norm.total)
 
-    def run(self, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor | None]:
-        """The output, and x + other after a fused add. `x` is not empty."""
-        rows = x.numel() // self._row_width
-        tiles = -(-rows // self._spec.tile_rows)
+    def run(self, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The output, x + other after a fused add, and the moments that LayerNorm's backward needs. `x` is not empty."""
+        spec, rows = self._spec, x.numel() // self._row_width
+        tiles = -(-rows // spec.tile_rows)
         x, x_layout = self._read_x(x)
         other, other_layout = (None, x_layout) if other is None else self._read_other(other)
         y = torch.empty_like(x, dtype=self._y_dtype, memory_format=_CONTIGUOUS)
         total = torch.empty_like(y, dtype=self._total_dtype) if self._total_dtype else None
-        moments = x.new_empty((rows, self._spec.groups, 2), dtype=torch.float32) if self._launch_moments else None
+        moments = x.new_empty(rows * spec.groups * 2, dtype=torch.float32) if spec.centered or self._launch_wide else None
         tensors = (x, other, aligned(weight), aligned(bias), y, total, moments)
-        if self._launch_moments:
-            self._launch_moments(tiles, self._spec.groups, tensors, x_layout, other_layout, rows, eps)
+        if self._launch_wide:
+            self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, rows, eps)
         self._launch(min(tiles, self._most_programs), self._columns, tensors, x_layout, other_layout, rows, eps)
-        return y, total
+        return y, total, moments if spec.centered else None
 
 
 class NormBackward(_NormLauncher):
     @staticmethod
     def variants(key: NormBackwardKey, config: NormConfig, device: Device) -> dict[str, Variant]:
         norm = key.norm
-        spec = _spec(norm, config, device, key.weight_grad, key.bias_grad)
+        spec = _spec(key, config, device)
         dtypes = (norm.total, norm.total or norm.other, norm.y, norm.x, norm.other)
         x, other, grad_y, grad_x, grad_other = (pointer(dtype or norm.x, spec.vector) for dtype in dtypes)
-        pointers = (x, other, _parameter(norm.weight), grad_y, grad_x, grad_other, _SCRATCH, _SCRATCH)
+        pointers = (x, other, _parameter(norm.weight), grad_y, ("float32", 4), grad_x, grad_other, _SCRATCH, _SCRATCH)
         variants = {"main": Variant(norm_backward, pointers, spec, config.warps, registers=_registers(config, device))}
         if spec.segments > 1:
-            variants["moments"] = Variant(norm_backward_moments, pointers, spec, config.warps)
+            variants["wide"] = Variant(norm_backward_sums, pointers, spec, config.warps)
         if sums := _summed_dtypes(key):
             pointers_of_sums = (_SCRATCH, _parameter(sums[0]), _parameter(sums[-1]))
             fold_spec = _fold_spec(norm.groups * norm.width, device, spec.chained)
@@ -156,7 +158,7 @@ class NormBackward(_NormLauncher):
             self._fold = build(variants["fold"], device)
             self._fold_programs = triton.cdiv(self._row_width, _fold_spec(self._row_width, device, False).tile_columns)
 
-    def run(self, x: Tensor, other: Tensor | None, weight: Tensor | None, grad_y: Tensor, eps: float) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    def run(self, x: Tensor, other: Tensor | None, weight: Tensor | None, grad_y: Tensor, moments: Tensor | None, eps: float) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The gradients of x, other, weight and bias. After a fused add, `x` is the sum and `other` its gradient."""
         spec, width = self._spec, self._row_width
         rows = x.numel() // width
@@ -169,11 +171,11 @@ class NormBackward(_NormLauncher):
         grad_other = torch.empty_like(grad_x, dtype=self._other_dtype) if self._other_dtype else None
         planes = len(self._sum_dtypes)
         partials = x.new_empty(planes * programs * width, dtype=torch.float32) if planes else None
-        moments = x.new_empty((rows, spec.groups, 4), dtype=torch.float32) if self._launch_moments else None
+        wide_sums = x.new_empty(rows * spec.groups * 2, dtype=torch.float32) if self._launch_wide else None
         sums = [x.new_empty(width, dtype=dtype) for dtype in self._sum_dtypes]
-        tensors = (x, other, aligned(weight), grad_y, grad_x, grad_other, partials, moments)
-        if self._launch_moments:
-            self._launch_moments(tiles, spec.groups, tensors, x_layout, other_layout, grad_y_layout, rows, eps)
+        tensors = (x, other, aligned(weight), grad_y, moments, grad_x, grad_other, partials, wide_sums)
+        if self._launch_wide:
+            self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, grad_y_layout, rows, eps)
         self._launch(programs, self._columns, tensors, x_layout, other_layout, grad_y_layout, rows, eps)
         if planes:
             self._fold(self._fold_programs, planes, (partials, sums[0], sums[-1]), programs)

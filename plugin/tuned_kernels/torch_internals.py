@@ -38,7 +38,7 @@ def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which only serves what `interception` has ruled out."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
 
@@ -54,9 +54,9 @@ def run_while_tracing(function: Function) -> Function:
     return function
 
 
-def never_traced(function: Function) -> Function:
+def never_traced(function: Callable[..., None]) -> Callable[..., None]:
     """`torch.compiler.disable`, which imports the compiler only at the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return torch._disable_dynamo(lambda *args: function(*args))  # it cannot mark a bound method
 
 
 @functools.cache

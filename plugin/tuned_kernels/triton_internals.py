@@ -52,40 +52,48 @@ def direct_launch(compiled: Any) -> tuple[Callable[..., None], int, Any] | None:
 
 @contextlib.contextmanager
 def faithful_interpreter() -> Iterator[None]:
-    """Make the interpreter do what a GPU does, for one launch.
-
-    It truncates to bf16 where a GPU rounds to nearest, fails on run-time loop bounds under numpy 2.4, warns of
-    arithmetic in masked lanes, sums pairs one element at a time, and keeps its state in globals.
-    """
+    """Make the interpreter, whose state is global, do what a GPU does for one launch."""
     from triton.runtime import interpreter
 
+    # numpy would warn of the arithmetic in masked lanes.
+    with _interpreter_lock, mock.patch.multiple(interpreter, **_corrections(interpreter)), np.errstate(all="ignore"):
+        yield
+
+
+def _corrections(interpreter: Any) -> dict[str, Any]:
     convert_float, patch_tensor = interpreter._convert_float, interpreter._patch_lang_tensor
     patch_language, scopes = interpreter._patch_lang, {}
 
-    def patch_once(function: Any) -> Any:
-        """It patches the language again for each call of a helper, which is most of its time."""
-        key = function.__module__.partition(".")[0]
-        if key not in scopes:
-            scopes[key] = patch_language(function)
-        return scopes[key]
-
     def convert(values: Any, source: Any, target: Any, rounding: Any) -> Any:
+        """It truncates to bf16, where a GPU rounds to nearest."""
         if (source, target) == (tl.float32, tl.bfloat16):
             return torch.from_numpy(np.array(values)).bfloat16().view(torch.uint16).numpy()
         if (source, target) == (tl.bfloat16, tl.float32):
             return values.view(np.uint16).astype(np.uint32) << 16
         return convert_float(values, source, target, rounding)
 
-    def patch(tensor: Any, scope: Any) -> None:
+    def patch_index(tensor: Any, scope: Any) -> None:
+        """It fails on run-time loop bounds under numpy 2.4."""
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def patch_once(function: Any) -> Any:
+        """It patches the language again at each call of a helper."""
+        package = function.__module__.partition(".")[0]
+        if package not in scopes:
+            scopes[package] = patch_language(function)
+        return scopes[package]
+
     class ReduceOps(interpreter.ReduceOps):  # type: ignore[misc]
         def generic_reduce(self, inputs: Any) -> Any:
+            """It would sum pairs one element at a time."""
             if self.combine_fn.__name__ == "add_pairs":
                 return tuple(self.sum(each) for each in inputs)
             return super().generic_reduce(inputs)
 
-    patches = mock.patch.multiple(interpreter, _convert_float=convert, _patch_lang_tensor=patch, _patch_lang=patch_once, ReduceOps=ReduceOps)
-    with _interpreter_lock, patches, np.errstate(all="ignore"):
-        yield
+    return {
+        "_convert_float": convert,
+        "_patch_lang_tensor": patch_index,
+        "_patch_lang": patch_once,
+        "ReduceOps": ReduceOps,
+    }

@@ -17,7 +17,9 @@ class FoldSpec:
 
 
 @triton.jit
-def fold(partials: tl.tensor, first_sum: tl.tensor, second_sum: tl.tensor, row_count: tl.int64, spec: tl.constexpr) -> None:
+def fold(
+    partials: tl.tensor, first_sum: tl.tensor, second_sum: tl.tensor, row_count: tl.int64, spec: tl.constexpr
+) -> None:
     """Sum each of the one or two planes of `partials` over its rows, in a fixed order, and round once.
 
     A program owns a few columns of one plane. It reads them once, from L2, where backward has just left them.

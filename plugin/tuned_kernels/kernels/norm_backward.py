@@ -26,7 +26,9 @@ from tuned_kernels.kernels.norm_pieces import (
 
 
 @triton.jit
-def _load_stored(inputs: tl.tuple, rows: tl.tensor, live: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+def _load_stored(
+    inputs: tl.tuple, rows: tl.tensor, live: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr
+) -> tl.tuple:
     """The pieces of x, other and grad_y, in the dtypes that they are stored in."""
     x, x_layout, other, other_layout, grad_y, grad_y_layout = inputs
     xs = load_rows(strided(x, x_layout, rows, first, spec), live, pieces)
@@ -45,7 +47,10 @@ def _forget(stored: tl.tuple, never: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """
     if spec.lean and stored[0].dtype.primitive_bitwidth == 16:
         zero = never.to(tl.int16)
-        stored = [tl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r", [piece, zero], piece.dtype, True, 2) for piece in stored]
+        stored = [
+            tl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r", [piece, zero], piece.dtype, True, 2)
+            for piece in stored
+        ]
     return stored
 
 
@@ -85,7 +90,9 @@ def _column_sums(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_partial(partials: tl.tensor, plane: tl.constexpr, sums: tl.tuple, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr) -> None:
+def _store_partial(
+    partials: tl.tensor, plane: tl.constexpr, sums: tl.tuple, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr
+) -> None:
     row = (plane * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
     start = partials + (row * (spec.groups * spec.width) + first)
     for index in tl.static_range(len(pieces)):
@@ -160,7 +167,9 @@ def norm_backward(
                 if spec.residual_grad:
                     store_piece(dense(grad_other, rows, first, spec), live, pieces[index], grad)
             if spec.gate_before or spec.gate_after:
-                grad_gate = grad * xs[index] if spec.gate_before else grad_ys[index] * inverse * values[index] * scale[index]
+                grad_gate = (
+                    grad * xs[index] if spec.gate_before else grad_ys[index] * inverse * values[index] * scale[index]
+                )
                 grad_gate *= activation_slope(others[index], spec)
                 store_piece(dense(grad_other, rows, first, spec), live, pieces[index], grad_gate)
             if spec.gate_before:

@@ -25,7 +25,9 @@ from tuned_kernels.kernels.norm_pieces import (
 
 
 @triton.jit
-def _load_input(inputs: tl.tuple, rows: tl.tensor, live: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+def _load_input(
+    inputs: tl.tuple, rows: tl.tensor, live: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr
+) -> tl.tuple:
     """What is normalised, and the activated gate if it applies afterwards."""
     x, x_layout, other, other_layout, total = inputs
     values = widen(load_rows(strided(x, x_layout, rows, first, spec), live, pieces))
@@ -54,12 +56,25 @@ def _subtract_mean(values: tl.tuple, mean: tl.tensor, pieces: tl.tuple) -> tl.tu
 
 
 @triton.jit
-def _load_parameters(weight: tl.tensor, bias: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    return load_vector(weight, first, pieces, spec.has_weight, 1.0, spec), load_vector(bias, first, pieces, spec.has_bias, 0.0, spec)
+def _load_parameters(
+    weight: tl.tensor, bias: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr
+) -> tl.tuple:
+    return load_vector(weight, first, pieces, spec.has_weight, 1.0, spec), load_vector(
+        bias, first, pieces, spec.has_bias, 0.0, spec
+    )
 
 
 @triton.jit
-def _forward_tile(inputs: tl.tuple, parameters: tl.tuple, y: tl.tensor, moments: tl.tensor, first_row: tl.tensor, row_count: tl.int64, eps: tl.float32, spec: tl.constexpr) -> None:
+def _forward_tile(
+    inputs: tl.tuple,
+    parameters: tl.tuple,
+    y: tl.tensor,
+    moments: tl.tensor,
+    first_row: tl.tensor,
+    row_count: tl.int64,
+    eps: tl.float32,
+    spec: tl.constexpr,
+) -> None:
     pieces, first = program_pieces(spec)
     rows = first_row + tl.arange(0, spec.tile_rows)[:, None].to(tl.int64)
     live = rows < row_count
@@ -163,6 +178,8 @@ def norm_forward_moments(
     squares = tl.zeros(rows.shape, tl.float32)
     for segment in range(spec.segments):
         pieces, first = cut_row(segment, spec)
-        values = _subtract_mean(_load_input(inputs, rows, live, pieces, group * spec.width + first, spec)[0], mean, pieces)
+        values = _subtract_mean(
+            _load_input(inputs, rows, live, pieces, group * spec.width + first, spec)[0], mean, pieces
+        )
         squares += row_sum(multiply(values, values), spec)
     store_pairs(pairs_at(moments, rows, group, spec), live, mean, inverse_norm(squares, eps, spec))

@@ -110,7 +110,14 @@ def store_piece(starts: tl.tensor, live: tl.tensor, piece: tl.tuple, values: tl.
 
 
 @triton.jit
-def load_vector(vector: tl.tensor, first: tl.tensor, pieces: tl.tuple, present: tl.constexpr, absent: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
+def load_vector(
+    vector: tl.tensor,
+    first: tl.tensor,
+    pieces: tl.tuple,
+    present: tl.constexpr,
+    absent: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tuple:
     """The pieces of a weight or a bias; all `absent` if there is none.
 
     It is loaded for each row of the tile. In another shape it would be dealt to the threads in another way, and

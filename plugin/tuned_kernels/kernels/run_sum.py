@@ -57,7 +57,9 @@ def sum_runs(
     column_tile = tl.program_id(0) % column_tiles
     columns = column_tile * spec.tile_columns + tl.arange(0, spec.tile_columns)[None, :]
     inside = columns < spec.width
-    chunks = (tl.program_id(0) // column_tiles).to(tl.int64) * spec.tile_chunks + tl.arange(0, spec.tile_chunks)[:, None]
+    chunks = (tl.program_id(0) // column_tiles).to(tl.int64) * spec.tile_chunks + tl.arange(0, spec.tile_chunks)[
+        :, None
+    ]
     start, end = chunks * spec.chunk, chunks * spec.chunk + spec.chunk
 
     first_row, last_row = _read_entry(entries, start, count)[0], _read_entry(entries, end - 1, count)[0]
@@ -88,11 +90,17 @@ def sum_runs(
             tl.store(targets, previous.to(tl.float32) + total if spec.accumulate else total, whole)
             entering_total = tl.where(ends & (read[index][0] == entering), total, entering_total)
             total = tl.where(ends, 0.0, total)
-    tl.store(partials + entering_slot * spec.width + columns, entering_total, (entering != NO_ROW) & (entering != leaving) & inside)
+    tl.store(
+        partials + entering_slot * spec.width + columns,
+        entering_total,
+        (entering != NO_ROW) & (entering != leaving) & inside,
+    )
     tl.store(partials + leaving_slot * spec.width + columns, total, (leaving != NO_ROW) & inside)
 
     if column_tile == 0:
         # A run that passes right through the chunk has its whole sum in the leaving slot.
         entering_source = tl.where(entering == leaving, NO_SOURCE, entering_slot)
-        tl.store(next_entries + entering_slot, entering.to(tl.int64) << 32 | entering_source, (chunks > 0) & (start < count))
+        tl.store(
+            next_entries + entering_slot, entering.to(tl.int64) << 32 | entering_source, (chunks > 0) & (start < count)
+        )
         tl.store(next_entries + leaving_slot, leaving.to(tl.int64) << 32 | leaving_slot, end < count)

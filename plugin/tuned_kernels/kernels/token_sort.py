@@ -23,7 +23,15 @@ class SortSpec:
 
 
 @triton.jit
-def sort_blocks(ids: tl.tensor, entries: tl.tensor, count: tl.int64, first_id: tl.int64, table_rows: tl.int64, padding_id: tl.int64, spec: tl.constexpr) -> None:
+def sort_blocks(
+    ids: tl.tensor,
+    entries: tl.tensor,
+    count: tl.int64,
+    first_id: tl.int64,
+    table_rows: tl.int64,
+    padding_id: tl.int64,
+    spec: tl.constexpr,
+) -> None:
     """Turn ids into entries, sorted within each block of `tile` tokens.
 
     A program owns a block, and a thread one token, which it compares with all the others. At this size that is
@@ -41,7 +49,9 @@ def sort_blocks(ids: tl.tensor, entries: tl.tensor, count: tl.int64, first_id: t
 
 
 @triton.jit
-def merge_blocks(entries: tl.tensor, merged: tl.tensor, count: tl.int64, block_size: tl.int64, spec: tl.constexpr) -> None:
+def merge_blocks(
+    entries: tl.tensor, merged: tl.tensor, count: tl.int64, block_size: tl.int64, spec: tl.constexpr
+) -> None:
     """Merge each `fan_in` sorted blocks of `block_size`, a power of two, into one.
 
     A program owns `tile` entries, bisects all the blocks of their group at once, and writes each entry to its place.

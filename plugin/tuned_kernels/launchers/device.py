@@ -31,6 +31,10 @@ class Device:
         return not self.interpreted and self.target.backend == "cuda"
 
     @property
+    def warp_size(self) -> int:
+        return 32 if self.interpreted else int(self.target.warp_size)
+
+    @property
     def chains_launches(self) -> bool:
         return self.nvidia and self.target.arch >= 90
 

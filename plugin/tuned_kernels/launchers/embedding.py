@@ -46,7 +46,9 @@ class EmbeddingBackward:
             return Variant(sum_runs, pointers, replace(spec, grad_vector=vector), config.warps, chained)
 
         return {
-            "sort": Variant(sort_blocks, (pointer(key.ids, 1), _ENTRIES), sort_spec, warps=max(config.sort_block // 32, 1)),
+            "sort": Variant(
+                sort_blocks, (pointer(key.ids, 1), _ENTRIES), sort_spec, warps=max(config.sort_block // 32, 1)
+            ),
             "merge": Variant(merge_blocks, (_ENTRIES, _ENTRIES), merge_spec, warps=8, dependent=chained),
             "sum": summing(key.grad),
             "join": summing("float32"),

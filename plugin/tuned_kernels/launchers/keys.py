@@ -1,5 +1,6 @@
 """Keys and configs. A key describes its problem whole, and has no token count in it; a config says how to run it."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
@@ -9,7 +10,8 @@ Fusion = Literal["none", "add", "gate_before", "gate_after"]
 Activation = Literal["silu", "sigmoid"]
 
 
-class Norm(Struct, frozen=True, omit_defaults=True):
+@dataclass(frozen=True)  # torch.compile can trace one of these, and not a Struct
+class Norm:
     """A norm's formula and operands. `x`, `y`, `weight`, `bias`, `other` and `total` are dtypes."""
 
     kind: Kind

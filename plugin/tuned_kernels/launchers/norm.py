@@ -96,7 +96,9 @@ class NormForward(_NormLauncher):
     def variants(key: NormForwardKey, config: NormConfig, device: Device) -> dict[str, Variant]:
         norm = key.norm
         spec = _spec(key, config, device)
-        x, other, y, total = (pointer(dtype or norm.x, spec.vector) for dtype in (norm.x, norm.other, norm.y, norm.total))
+        x, other, y, total = (
+            pointer(dtype or norm.x, spec.vector) for dtype in (norm.x, norm.other, norm.y, norm.total)
+        )
         pointers = (x, other, _parameter(norm.weight), _parameter(norm.bias), y, total, _SCRATCH)
         variants = {"main": Variant(norm_forward, pointers, spec, config.warps, registers=_registers(config, device))}
         if spec.segments > 1:
@@ -110,15 +112,19 @@ class NormForward(_NormLauncher):
         self._y_dtype = getattr(torch, norm.y)
         self._total_dtype = norm.total and getattr(torch, norm.total)
 
-    def run(self, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The output, x + other after a fused add, and the moments that LayerNorm's backward needs. `x` is not empty."""
+    def run(
+        self, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The output, x + other after a fused add, and the moments that LayerNorm saves. `x` is not empty."""
         spec, rows = self._spec, x.numel() // self._row_width
         tiles = -(-rows // spec.tile_rows)
         x, x_layout = self._read_x(x)
         other, other_layout = (None, x_layout) if other is None else self._read_other(other)
         y = torch.empty_like(x, dtype=self._y_dtype, memory_format=_CONTIGUOUS)
         total = torch.empty_like(y, dtype=self._total_dtype) if self._total_dtype else None
-        moments = x.new_empty(rows * spec.groups * 2, dtype=torch.float32) if spec.centered or self._launch_wide else None
+        moments = (
+            x.new_empty(rows * spec.groups * 2, dtype=torch.float32) if spec.centered or self._launch_wide else None
+        )
         tensors = (x, other, aligned(weight), aligned(bias), y, total, moments)
         if self._launch_wide:
             self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, rows, eps)
@@ -158,7 +164,9 @@ class NormBackward(_NormLauncher):
             self._fold = build(variants["fold"], device)
             self._fold_programs = triton.cdiv(self._row_width, _fold_spec(self._row_width, device, False).tile_columns)
 
-    def run(self, x: Tensor, other: Tensor | None, weight: Tensor | None, grad_y: Tensor, moments: Tensor | None, eps: float) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    def run(
+        self, x: Tensor, other: Tensor | None, weight: Tensor | None, grad_y: Tensor, moments: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The gradients of x, other, weight and bias. After a fused add, `x` is the sum and `other` its gradient."""
         spec, width = self._spec, self._row_width
         rows = x.numel() // width

@@ -1,4 +1,4 @@
-"""Each kernel's formula in plain PyTorch: what serves the calls that no kernel takes, and what a candidate must match."""
+"""Each kernel's formula in plain PyTorch: it serves what no kernel takes, and checks the tuner's candidates."""
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +7,9 @@ from torch import Tensor
 from tuned_kernels.launchers.keys import Norm
 
 
-def norm_forward(norm: Norm, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor | None]:
+def norm_forward(
+    norm: Norm, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor | None]:
     """The output, and x + other after a fused add."""
     total = None
     if norm.fusion == "add":
@@ -34,13 +36,23 @@ def norm_forward(norm: Norm, x: Tensor, other: Tensor | None, weight: Tensor | N
     return values.to(getattr(torch, norm.y)), total
 
 
+def norm_moments(norm: Norm, x: Tensor, eps: float) -> Tensor | None:
+    """What LayerNorm's forward saves: the mean and the inverse norm of each row."""
+    if norm.kind != "layer":
+        return None
+    variances, means = torch.var_mean(x.float(), -1, correction=0)
+    return torch.stack([means, torch.rsqrt(variances + eps)], -1)
+
+
 def _activate(norm: Norm, gate: Tensor | None, dtype: torch.dtype) -> Tensor:
     assert gate is not None
     return F.silu(gate.to(dtype)) if norm.activation == "silu" else torch.sigmoid(gate.to(dtype))
 
 
-def norm_backward(norm: Norm, x: Tensor, other: Tensor | None, weight: Tensor | None, grad_y: Tensor, eps: float) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """What `NormBackward.run` returns, from the same arguments, in operators that autograd can follow."""
+def norm_backward(
+    norm: Norm, x: Tensor, other: Tensor | None, weight: Tensor | None, grad_y: Tensor, eps: float
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """What `NormBackward.run` returns, in operators that autograd can follow."""
     values, upstream = x.float(), grad_y.float()
     scale = 1.0 if weight is None else weight.float() + norm.zero_centered
     gated = norm.fusion in ("gate_before", "gate_after")
@@ -49,7 +61,9 @@ def norm_backward(norm: Norm, x: Tensor, other: Tensor | None, weight: Tensor | 
         activated, gate = _activate(norm, other, torch.float32), other.float()
         opening = torch.sigmoid(gate)
         gate_slope = opening * (1 + gate * (1 - opening)) if norm.activation == "silu" else opening * (1 - opening)
-        values, upstream = (values * activated, upstream) if norm.fusion == "gate_before" else (values, upstream * activated)
+        values, upstream = (
+            (values * activated, upstream) if norm.fusion == "gate_before" else (values, upstream * activated)
+        )
 
     grouped = (*x.shape[:-1], norm.groups, norm.width)
     divisor = 1 if norm.kind == "l2" else norm.width
@@ -75,13 +89,20 @@ def norm_backward(norm: Norm, x: Tensor, other: Tensor | None, weight: Tensor | 
 
     if grad_other is not None:
         grad_other = grad_other.to(getattr(torch, str(norm.other)))
-    return grad.to(getattr(torch, norm.x)), grad_other, summed(upstream * normed, norm.weight), summed(upstream, norm.bias)
+    return (
+        grad.to(getattr(torch, norm.x)),
+        grad_other,
+        summed(upstream * normed, norm.weight),
+        summed(upstream, norm.bias),
+    )
 
 
 def embedding_sums(ids: Tensor, grad: Tensor, table_rows: int, first_id: int, padding_id: int) -> Tensor:
     """The dense gradient of a table, in at least fp32. Ids that the table does not hold add nothing."""
     ids = ids.reshape(-1).long()
-    rows = torch.where((ids >= first_id) & (ids - first_id < table_rows) & (ids != padding_id), ids - first_id, table_rows)
+    rows = torch.where(
+        (ids >= first_id) & (ids - first_id < table_rows) & (ids != padding_id), ids - first_id, table_rows
+    )
     grad = grad.reshape(ids.numel(), grad.shape[-1]).to(torch.promote_types(grad.dtype, torch.float32))
     sums: Tensor = torch.ops.aten.embedding_dense_backward(grad, rows, table_rows + 1, table_rows, False)
     return sums[:table_rows]

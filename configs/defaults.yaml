@@ -1,0 +1,11 @@
+# Every setting at its default. Copy it, change what you need, and run:
+#   tuned-kernels launch --config FILE -- python train.py
+warmup_steps: 3
+route: auto
+include: ["*"]
+exclude: []
+tune_budget_s: 30
+sync_timeout_s: 60
+strict: false
+# table: /shared/tuned-kernels/table.json
+# report: reports

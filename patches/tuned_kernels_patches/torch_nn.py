@@ -1,0 +1,13 @@
+"""torch.nn's RMSNorm, LayerNorm and Embedding, and every subclass that calls their forward."""
+
+from tuned_kernels import register_patch
+from tuned_kernels.ops import layers
+from tuned_kernels_patches.forwards import trying_first
+
+
+def register() -> None:
+    register_patch("torch.rms_norm", "torch.nn.modules.normalization:RMSNorm.forward", trying_first(layers.rms_norm))
+    register_patch(
+        "torch.layer_norm", "torch.nn.modules.normalization:LayerNorm.forward", trying_first(layers.layer_norm)
+    )
+    register_patch("torch.embedding", "torch.nn.modules.sparse:Embedding.forward", trying_first(layers.embedding))

@@ -1,0 +1,48 @@
+"""The `tuned-kernels` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from tuned_kernels import settings
+from tuned_kernels.cli import launch
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # Cut here: argparse would drop a later `--`, which belongs to the command.
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    own, command = arguments[:cut], arguments[cut + 1 :]
+
+    parser = argparse.ArgumentParser(
+        prog="tuned-kernels", description="Tuned Triton kernels for unmodified training scripts."
+    )
+    parser.add_argument("--version", action="version", version=version("tuned-kernels"))
+    commands = parser.add_subparsers(dest="name", required=True)
+    launcher = commands.add_parser(
+        "launch",
+        usage="%(prog)s [options] -- COMMAND...",
+        help="run a command with the plugin on",
+        description="Run python, torchrun or accelerate launch with the plugin on in every process.",
+        allow_abbrev=False,
+    )
+    settings.add_flags(launcher, "--")
+    commands.add_parser("demo", help="train a small Qwen3 on two ranks, beside a stock run")
+
+    options, unknown = parser.parse_known_args(own)
+    try:
+        if options.name == "launch":
+            if unknown and unknown[0].startswith("--"):
+                settings.load({}, {unknown[0][2:].partition("=")[0]: ""}, {}, "--")
+            if unknown or not command:
+                launcher.error("put the command after --, as in: tuned-kernels launch -- python train.py")
+            launch.run(settings.flags_from(options, "--"), command)
+        elif unknown or command:
+            parser.error("demo takes no arguments")
+        else:
+            from tuned_kernels.cli import demo
+
+            demo.run()
+    except settings.SettingsError as error:
+        parser.exit(2, f"tuned-kernels: {error}\n")

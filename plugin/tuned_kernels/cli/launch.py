@@ -1,0 +1,54 @@
+"""`tuned-kernels launch`: check the settings, put them in the environment, and become the command."""
+
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NoReturn
+
+from tuned_kernels import settings
+
+
+def run(flags: Mapping[str, str], command: list[str]) -> NoReturn:
+    """The command replaces this process, so its arguments, input, signals and exit status are its own."""
+    environment = dict(os.environ)
+    if settings.switch(environment) is False:
+        _say("TUNED_KERNELS=0 keeps the plugin off")
+    else:
+        if environment.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+            raise settings.SettingsError(
+                "TORCH_DEVICE_BACKEND_AUTOLOAD is not 1, so torch would not load the plugin: "
+                "unset it, or call tuned_kernels.enable() in the script"
+            )
+        chosen = settings.load({}, flags, environment, "--")
+        environment = {
+            name: value for name, value in environment.items() if not name.startswith(settings.VARIABLE_PREFIX)
+        }
+        environment |= {settings.SWITCH_VARIABLE: "1", **settings.as_variables(chosen)}
+        _warn_of_another_python(command[0])
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except (OSError, ValueError) as error:
+        _say(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}")
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does
+
+
+def _warn_of_another_python(program: str) -> None:
+    """A Python that lacks the package would ignore the variables in silence."""
+    found = shutil.which(program)
+    is_python = Path(program).name.startswith(("python", "torchrun", "accelerate"))
+    if (
+        found
+        and is_python
+        and sys.prefix != sys.base_prefix
+        and Path(found).parent.resolve() != Path(sys.executable).parent.resolve()
+    ):
+        _say(f"{found} is outside this environment, {sys.prefix}: the plugin is on only if it is installed there too")
+
+
+def _say(message: str) -> None:
+    print(f"tuned-kernels: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,58 @@
+"""What happened in this process: the counts and warnings that the report shows."""
+
+import logging
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+
+OPS = (
+    "rms_norm",
+    "layer_norm",
+    "l2_norm",
+    "add_rms_norm",
+    "add_layer_norm",
+    "gated_rms_norm",
+    "embedding",
+    "embedding_backward_",
+)
+
+_logger = logging.getLogger("tuned_kernels")
+_logger.setLevel(logging.INFO)
+
+
+class StrictError(RuntimeError):
+    """What would have been a warning, under the setting `strict`."""
+
+
+@dataclass
+class Journal:
+    strict: bool = False
+    triton_calls: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OPS, 0))
+    torch_calls: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and reason
+    tunings: int = 0
+    tunings_after_freeze: int = 0
+    compiles_after_freeze: int = 0
+    misses: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    def warn(self, message: str) -> None:
+        """Once for each message. It is logged, since scripts filter `warnings` out, or make them fatal."""
+        if message not in self.warnings:
+            self.warnings.append(message)
+            if not self.strict:
+                log(logging.WARNING, message)
+        if self.strict:
+            raise StrictError(f"tuned-kernels: {message}")
+
+
+def log(level: int, message: str) -> None:
+    if _logger.hasHandlers():
+        _logger.log(level, "tuned-kernels: %s", message)
+    elif _logger.isEnabledFor(level):
+        print(f"tuned-kernels: {message}\n", end="", file=sys.stderr)  # one write, or the ranks' lines interleave
+
+
+def summarize(error: BaseException) -> str:
+    """One line of an error, some of which run to pages."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

@@ -1,0 +1,43 @@
+"""Errors for bad arguments. Each names the argument, what it got and what would work."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def tensor(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    return value
+
+
+def floating(name: str, value: Any) -> Tensor:
+    if not tensor(name, value).dtype.is_floating_point:
+        raise TypeError(f"{name} must have a floating-point dtype, got {value.dtype}")
+    return tensor(name, value)
+
+
+def same_device(name: str, value: Tensor, reference_name: str, reference: Tensor) -> None:
+    if value.device != reference.device:
+        raise ValueError(f"{name} must be on {reference.device}, as {reference_name} is, got {value.device}")
+
+
+def shape(name: str, value: Tensor, expected: tuple[int, ...], why: str) -> None:
+    if value.shape != expected:
+        raise ValueError(f"{name} must have shape {tuple(expected)}, {why}, got {tuple(value.shape)}")
+
+
+def integer(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= value < 2**63:
+        raise ValueError(f"{name} must be at least {least} and fit 64 bits, got {value}")
+
+
+def epsilon(eps: Any) -> None:
+    if isinstance(eps, bool) or not isinstance(eps, int | float | torch.SymFloat):
+        raise TypeError(f"eps must be a number, got {eps!r}")
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be finite and not negative, got {eps}")

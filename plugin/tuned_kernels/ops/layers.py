@@ -1,0 +1,49 @@
+"""What torch.nn's layers compute, on our kernels. None means that the caller runs the stock forward."""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tuned_kernels import torch_internals
+from tuned_kernels.ops import embeddings, support
+from tuned_kernels.ops.norm_call import serve
+from tuned_kernels.ops.norm_plan import Form
+
+RMS_NORM = Form("rms_norm", "rms")
+_LAYER_NORM = Form("layer_norm", "layer")
+_DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps  # torch's, for every dtype that is computed in fp32
+
+
+def rms_norm(layer: torch.nn.RMSNorm, x: Tensor) -> Tensor | None:
+    eps = _DEFAULT_RMS_EPS if layer.eps is None else layer.eps
+    return _norm(RMS_NORM, layer.normalized_shape, x, layer.weight, None, eps)
+
+
+def layer_norm(layer: torch.nn.LayerNorm, x: Tensor) -> Tensor | None:
+    return _norm(_LAYER_NORM, layer.normalized_shape, x, layer.weight, layer.bias, layer.eps)
+
+
+def _norm(
+    form: Form, shape: tuple[int, ...], x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor | None:
+    out_dtype = None
+    if not is_compiling() and isinstance(x, Tensor):
+        if len(shape) != 1 or (weight is None and not (x.ndim and x.size(-1) == shape[0])):
+            support.leave_to_torch(form.op, "normalized_shape is not just the input's last dimension")
+            return None
+        place = "cuda" if x.is_cuda else "cpu"
+        if torch.is_autocast_enabled(place) and torch_internals.autocasts_to_fp32(form.op, place):
+            out_dtype = torch.float32
+    y: Tensor | None = serve(form, x, None, weight, bias, eps, out_dtype)
+    return y
+
+
+def embedding(layer: torch.nn.Embedding, ids: Tensor) -> Tensor | None:
+    if layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq:
+        support.leave_to_torch("embedding", "the layer has max_norm, sparse or scale_grad_by_freq")
+        return None
+    weight, padding_idx = layer.weight, layer.padding_idx
+    if padding_idx is not None and not 0 <= padding_idx < weight.shape[0]:
+        support.leave_to_torch("embedding", "padding_idx was changed to lie outside the table")
+        return None
+    return embeddings.serve(ids, weight, -1 if padding_idx is None else padding_idx, None)

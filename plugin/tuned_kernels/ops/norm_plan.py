@@ -1,0 +1,132 @@
+"""All that can be decided once about a norm's call: whether it is valid, its keys, and its route."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.launchers import device
+from tuned_kernels.launchers.keys import Activation, Fusion, Kind, Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.launchers.layout import dtype_name
+from tuned_kernels.ops import checks, support
+from tuned_kernels.tuning.tuner import Slot, Tuner
+
+_WIDEST = 2**18
+_MOST_GROUPS = 2**15  # with the segments of wide groups, they must fit a grid's second axis
+# Below this many elements, a launch from Python costs the host more than the kernel saves the GPU.
+_SMALLEST_WORTH_A_LAUNCH = 2**22
+
+
+class Form(NamedTuple):
+    """A norm's formula, apart from its operands."""
+
+    op: str
+    kind: Kind
+    zero_centered: bool = False
+    fusion: Fusion = "none"
+    activation: Activation = "silu"
+    group_size: int | None = None
+
+
+@dataclass(slots=True)
+class Plan:
+    op: str
+    norm: Norm
+    eps: float
+    tuner: Tuner
+    forward: Slot
+    backward: Slot | None  # None if nothing needs a gradient
+    fewest_elements: int  # that go to Triton; smaller calls go to PyTorch's fused operator
+
+
+def check(form: Form, x: Any, other: Any, weight: Any, bias: Any, eps: Any, out_dtype: Any) -> None:
+    if checks.floating("x", x).ndim == 0:
+        raise ValueError("x must have at least one dimension, got a scalar")
+    width = x.size(-1)
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            checks.same_device(name, checks.floating(name, parameter), "x", x)
+            checks.shape(name, parameter, (width,), "the last dimension of x")
+    if form.fusion != "none":
+        name = "residual" if form.fusion == "add" else "gate"
+        checks.same_device(name, checks.floating(name, other), "x", x)
+        if not x.is_nested:
+            checks.shape(name, other, x.shape, "that of x")
+    checks.epsilon(eps)
+    if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype.is_floating_point):
+        raise TypeError(f"out_dtype must be a floating-point dtype, got {out_dtype!r}")
+    if form.activation not in ("silu", "sigmoid"):
+        raise ValueError(f"activation must be 'silu' or 'sigmoid', got {form.activation!r}")
+    if form.group_size is not None:
+        checks.integer("group_size", form.group_size, 1)
+        if width % form.group_size:
+            raise ValueError(f"group_size must divide the last dimension of x, {width}, got {form.group_size}")
+
+
+def describe(
+    form: Form,
+    x: Tensor,
+    other: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Norm:
+    """Of a call that has been checked."""
+
+    def name(tensor: Tensor | None) -> str | None:
+        return None if tensor is None else dtype_name(tensor.dtype)
+
+    width = form.group_size or x.size(-1)
+    groups = x.size(-1) // form.group_size if form.group_size else 1
+    total = (
+        dtype_name(torch.promote_types(x.dtype, other.dtype)) if form.fusion == "add" and other is not None else None
+    )
+    zero_centered = bool(form.zero_centered) and weight is not None
+    return Norm(
+        form.kind,
+        width,
+        dtype_name(x.dtype),
+        dtype_name(out_dtype or x.dtype),
+        name(weight),
+        name(bias),
+        zero_centered,
+        groups,
+        form.fusion,
+        form.activation,
+        name(other),
+        total,
+    )
+
+
+def make_plan(
+    tuner: Tuner,
+    form: Form,
+    x: Tensor,
+    other: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    out_dtype: torch.dtype | None,
+) -> Plan | str:
+    """A plan for every call that differs from this one only in its rows, or the reason why there is none."""
+    try:
+        check(form, x, other, weight, bias, eps, out_dtype)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    operands = (x, other, weight, bias)
+    if reason := support.unsupported(x.device, out_dtype, *(each.dtype for each in operands if each is not None)):
+        return reason
+    norm = describe(form, *operands, out_dtype)
+    if not (1 <= norm.width <= _WIDEST and 1 <= norm.groups <= _MOST_GROUPS and x.shape[-1] < 2**27):
+        return f"kernels take 1 to {_WIDEST} columns, in up to {_MOST_GROUPS} groups"
+
+    where = device.describe(x.device)
+    forward, backward = tuner.slot(NormForwardKey(norm), where), None
+    needs = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in operands]
+    if any(needs):
+        backward = tuner.slot(NormBackwardKey(norm, weight_grad=needs[2], bias_grad=needs[3]), where)
+    plain = norm.kind != "l2" and norm.fusion == "none" and not norm.zero_centered
+    fused = plain and all(dtype in (None, norm.x) for dtype in (norm.y, norm.weight, norm.bias))
+    routed = fused and tuner.settings.route == "auto" and not where.interpreted
+    return Plan(form.op, norm, float(eps), tuner, forward, backward, _SMALLEST_WORTH_A_LAUNCH if routed else 1)

@@ -1,0 +1,99 @@
+"""The norm family. Each reduces the last dimension in fp32, rounds once, and never writes to an input."""
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.launchers.keys import Activation, Fusion
+from tuned_kernels.ops.norm_call import compute
+from tuned_kernels.ops.norm_plan import Form
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    zero_centered: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """x / sqrt(mean(x²) + eps) * weight, or * (1 + weight) if `zero_centered`."""
+    y: Tensor = compute(Form("rms_norm", "rms", zero_centered), x, None, weight, None, eps, out_dtype)
+    return y
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    zero_centered: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, with 1 + weight if `zero_centered`."""
+    y: Tensor = compute(Form("layer_norm", "layer", zero_centered), x, None, weight, bias, eps, out_dtype)
+    return y
+
+
+def l2_norm(x: Tensor, *, eps: float = 1e-6) -> Tensor:
+    """x / sqrt(sum(x²) + eps)."""
+    y: Tensor = compute(Form("l2_norm", "l2"), x, None, None, None, eps, None)
+    return y
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    zero_centered: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(rms_norm(x + residual), x + residual). The norm has the dtype of x; the sum is promoted as in torch."""
+    y, total = compute(Form("add_rms_norm", "rms", zero_centered, "add"), x, residual, weight, None, eps, out_dtype)
+    return y, total
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    zero_centered: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(layer_norm(x + residual), x + residual). The norm has the dtype of x; the sum is promoted as in torch."""
+    y, total = compute(Form("add_layer_norm", "layer", zero_centered, "add"), x, residual, weight, bias, eps, out_dtype)
+    return y, total
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    *,
+    activation: Activation = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
+    eps: float = 1e-6,
+    zero_centered: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """rms_norm(x) * activation(gate), or rms_norm(x * activation(gate)) if `gate_first`.
+
+    With `group_size`, each run of that many columns is normalised on its own. The weight spans the whole row.
+    """
+    fusion: Fusion = "gate_before" if gate_first else "gate_after"
+    y: Tensor = compute(
+        Form("gated_rms_norm", "rms", zero_centered, fusion, activation, group_size),
+        x,
+        gate,
+        weight,
+        None,
+        eps,
+        out_dtype,
+    )
+    return y

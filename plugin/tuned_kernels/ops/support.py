@@ -1,0 +1,57 @@
+"""Which calls a kernel can take, and the count of those that go to PyTorch."""
+
+from typing import Any
+
+import torch
+
+from tuned_kernels import torch_internals
+from tuned_kernels.launchers import device
+from tuned_kernels.launchers.layout import dtype_name
+from tuned_kernels.tuning.tuner import current
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+UNBUILT = "its kernel cannot be built"
+EMPTY = "the batch is empty"
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def obstacle(*tensors: Any) -> str | None:
+    """Why no kernel can be launched on these at this moment, whatever their shapes and dtypes."""
+    if tensors[0] is None:
+        return "the input is None"
+    for tensor in tensors:
+        if tensor is not None:
+            if type(tensor) not in _PLAIN:
+                return f"an argument is a {type(tensor).__name__}"
+            if tensor.is_nested or tensor.layout is not torch.strided:
+                return "an argument is nested or sparse"
+    return torch_internals.interception()
+
+
+def unsupported(place: torch.device, *dtypes: torch.dtype | None) -> str | None:
+    if not device.has_kernels(place):
+        return "there is no GPU" if device.backend() == "torch" else f"the tensors are on {place.type}"
+    return next((f"{dtype_name(dtype)} has no kernel" for dtype in dtypes if dtype and dtype not in FLOATS), None)
+
+
+def backward_obstacle(*gradients: torch.Tensor | None) -> str | None:
+    if torch.is_grad_enabled():
+        return "a backward is itself differentiated"
+    if obstacle(*gradients) or any(torch_internals.is_batched(each) for each in gradients if each is not None):
+        return "a backward got a gradient that is not a plain tensor"
+    return None
+
+
+def leave_to_torch(op: str, reason: str) -> None:
+    """Count a call that no kernel takes."""
+    if torch.compiler.is_compiling():
+        _count_while_tracing(op)
+    else:
+        current().journal.torch_calls[op, reason] += 1
+
+
+@torch_internals.run_while_tracing
+def _count_while_tracing(op: str) -> None:
+    """A count inside the graph would be a side effect, and each new value a recompile."""
+    current().journal.torch_calls[op, "torch.compile fuses the plain formula (counted once for each trace)"] += 1

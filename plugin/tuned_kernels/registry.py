@@ -1,0 +1,191 @@
+"""Patches as data, and the one place that changes other people's modules."""
+
+import functools
+import importlib.util
+import inspect
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, Literal
+
+from tuned_kernels.imports import when_imported
+from tuned_kernels.journal import summarize
+
+_TARGET = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+_INHERITED = object()
+
+
+class Declined(Exception):
+    """Raised by `make` to leave its target alone. The message is the report's reason, and nothing warns."""
+
+
+@dataclass
+class Patch:
+    name: str
+    target: str
+    make: Callable[[Any], Any]
+    state: Literal["applied", "pending", "skipped"] = "pending"
+    reason: str = ""
+    original: Any = None
+    replacement: Any = None
+    changed: list[tuple[Any, str, Any]] = field(default_factory=list)  # owner, attribute, what it held
+    homes: list[tuple[ModuleType, str]] = field(default_factory=list)  # where the replacement was before it was one
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+
+class Registry:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._patches: dict[str, Patch] = {}
+        self._excuse: Callable[[str], str | None] | None = None  # None while the registry is off
+
+    def register(self, name: str, target: str, make: Callable[[Any], Any]) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"name must be a string that is not empty, got {name!r}")
+        if not isinstance(target, str) or not _TARGET.fullmatch(target):
+            raise ValueError(f"target must look like 'package.module:Class.attribute', got {target!r}")
+        if not callable(make):
+            raise TypeError(f"make must be a function from the original to its replacement, got {make!r}")
+        for other in self._patches.values():
+            if (other.name, other.target, other.make) == (name, target, make):
+                return
+            if other.name == name:
+                raise ValueError(f"a patch named {name!r} is already registered, on {other.target}")
+            if other.target == target:
+                raise ValueError(f"patch {name!r} cannot have {target}: patch {other.name!r} already has it")
+        patch = self._patches[name] = Patch(name, target, make)
+        self._start(patch)
+
+    def apply(self, excuse: Callable[[str], str | None] = lambda name: None) -> None:
+        """Apply each patch for whose name `excuse` gives no reason: now, or when its module is imported."""
+        self._excuse = excuse
+        for patch in list(self._patches.values()):
+            self._start(patch)
+
+    def undo(self) -> None:
+        self._excuse = None
+        for patch in reversed(self._patches.values()):
+            self._restore(patch)
+            patch.state, patch.reason = "pending", ""
+
+    def describe(self) -> list[dict[str, str]]:
+        def reason(patch: Patch) -> str:
+            if patch.state != "pending":
+                return patch.reason
+            if self._excuse is None:
+                return "the plugin is off"
+            package = patch.module.partition(".")[0]
+            installed = package in sys.modules or importlib.util.find_spec(package)
+            return f"{patch.module} has not been imported" if installed else f"there is no module {package}"
+
+        patches = list(self._patches.values())
+        return [
+            {"name": each.name, "target": each.target, "state": each.state, "reason": reason(each)} for each in patches
+        ]
+
+    def _start(self, patch: Patch) -> None:
+        if self._excuse is None:
+            return
+        if reason := self._excuse(patch.name):
+            self._restore(patch)
+            patch.state, patch.reason = "skipped", reason
+        elif patch.state != "applied":
+            patch.state, patch.reason = "pending", ""
+            when_imported(patch.module, functools.partial(self._install, patch))
+            names = itertools.accumulate(patch.module.split("."), lambda package, part: f"{package}.{part}")
+            for package, child in itertools.pairwise(names):
+                when_imported(package, functools.partial(self._check_exists, patch, child))
+
+    def _is_waiting(self, patch: Patch) -> bool:
+        """An import hook cannot be taken back, so it may outlive its reason."""
+        return self._excuse is not None and patch.state == "pending"
+
+    def _check_exists(self, patch: Patch, child: str, package: ModuleType) -> None:
+        """A misspelt module is never imported, so its patch would wait in silence."""
+        if not self._is_waiting(patch) or child in sys.modules:
+            return
+        if not hasattr(package, "__path__") or importlib.util.find_spec(child) is None:
+            self._fail(patch, f"the target does not exist (there is no module {child})")
+
+    def _install(self, patch: Patch, module: ModuleType) -> None:
+        if not self._is_waiting(patch):
+            return
+        *path, attribute = patch.target.partition(":")[2].split(".")
+        try:
+            owner: Any = module
+            for part in path:
+                owner = getattr(owner, part)
+            getattr(owner, attribute)
+        except Exception as error:  # a lazy module can raise anything
+            self._fail(patch, f"the target does not exist ({summarize(error)})")
+            return
+        try:
+            self._replace(patch, owner, attribute)
+        except Declined as declined:
+            patch.state, patch.reason = "skipped", str(declined)
+        except Exception as error:
+            self._restore(patch)
+            self._fail(patch, summarize(error))
+        else:
+            patch.state = "applied"
+
+    def _replace(self, patch: Patch, owner: Any, attribute: str) -> None:
+        for other in self._patches.values():
+            if any(place is owner and name == attribute for place, name, _ in other.changed):
+                raise ValueError(f"patch {other.name!r} already has this target, as {other.target}")
+        original = inspect.getattr_static(owner, attribute) if isinstance(owner, type) else getattr(owner, attribute)
+        bound = isinstance(original, staticmethod | classmethod)
+        replacement = patch.make(original.__func__ if bound else original)
+        if callable(getattr(owner, attribute)) and not (callable(replacement) or isinstance(replacement, classmethod)):
+            raise TypeError(f"make returned {replacement!r}, which cannot be called")
+        if bound and not isinstance(replacement, staticmethod | classmethod):
+            replacement = type(original)(replacement)
+        patch.original, patch.replacement = original, replacement
+        places = [(owner, attribute)]
+        if _has_aliases(owner, original):
+            patch.homes = list(_references(replacement))
+            places += [place for place in _references(original) if place != (owner, attribute)]
+        for place, name in places:
+            held = vars(place).get(name, _INHERITED)
+            setattr(place, name, replacement)
+            patch.changed.append((place, name, held))
+
+    def _restore(self, patch: Patch) -> None:
+        if not patch.changed:
+            return
+        for owner, attribute, held in reversed(patch.changed):
+            if vars(owner).get(attribute) is not patch.replacement:
+                continue  # someone has patched over it since, and theirs is not ours to remove
+            if held is _INHERITED:
+                delattr(owner, attribute)
+            else:
+                setattr(owner, attribute, held)
+        if _has_aliases(patch.changed[0][0], patch.original):
+            for module, name in _references(patch.replacement):  # aliases that were made while it was patched
+                if (module, name) not in patch.homes:
+                    setattr(module, name, patch.original)
+        patch.changed, patch.homes = [], []
+
+    def _fail(self, patch: Patch, reason: str) -> None:
+        patch.state, patch.reason = "skipped", reason
+        self._warn(f"patch {patch.name} on {patch.target} is skipped: {reason}")
+
+
+def _has_aliases(owner: Any, original: Any) -> bool:
+    """`from m import f` copies a function or a class. That two constants are one object says nothing."""
+    return isinstance(owner, ModuleType) and callable(original)
+
+
+def _references(value: Any) -> Iterator[tuple[ModuleType, str]]:
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType):
+            # Not `vars`, which would set off a lazy module's import.
+            for name, held in list(object.__getattribute__(module, "__dict__").items()):
+                if held is value:
+                    yield module, name

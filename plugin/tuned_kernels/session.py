@@ -1,0 +1,221 @@
+"""The public functions, and the state of the plugin in this process."""
+
+import argparse
+import atexit
+import importlib
+import logging
+import os
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tuned_kernels import reports, settings
+from tuned_kernels.journal import OPS, log, summarize
+from tuned_kernels.launchers import device
+from tuned_kernels.registry import Registry
+from tuned_kernels.tuning import freezing, observers, ranks
+from tuned_kernels.tuning.steps import StepCounter
+from tuned_kernels.tuning.tuner import Tuner, current, start_afresh
+
+_PATCH_PACKAGE = "tuned_kernels_patches"
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.enabled = False
+        self.keywords: dict[str, Any] = {}
+        self.flags: dict[str, Any] = {}
+        self.patches = Registry(_warn)
+        self.observers = Registry(_warn)  # the plugin's own eyes, which `exclude` does not reach
+        self.steps = StepCounter(freeze)
+        self.process = os.getpid()
+        observers.register(self.observers)
+
+    def enable(self, keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
+        if settings.switch(os.environ) is False:
+            return
+        keywords, flags = {**self.keywords, **keywords}, {**self.flags, **flags}
+        chosen = settings.load(keywords, flags, os.environ)
+        self.keywords, self.flags = keywords, flags
+        was_enabled, self.enabled = self.enabled, True
+        if was_enabled:
+            current().configure(chosen)
+        else:
+            start_afresh(chosen)
+            self.steps = StepCounter(freeze)
+            self.steps.watch_optimizers()
+        try:
+            importlib.import_module(_PATCH_PACKAGE)
+            self.observers.apply()
+            self.patches.apply(lambda name: _excuse(name, chosen))
+            observers.join_group()
+        except BaseException:
+            self.disable()
+            raise
+
+    def disable(self) -> None:
+        if self.enabled:
+            self.patches.undo()
+            self.observers.undo()
+            observers.stop_counting_compiles()
+            self.steps.stop_watching()
+            self.enabled, self.keywords, self.flags = False, {}, {}
+
+
+def _warn(message: str) -> None:
+    current().journal.warn(message)
+
+
+def _excuse(name: str, chosen: settings.Settings) -> str | None:
+    if not any(fnmatchcase(name, glob) for glob in chosen.include):
+        return "not matched by the setting include"
+    return "matched by the setting exclude" if any(fnmatchcase(name, glob) for glob in chosen.exclude) else None
+
+
+def enable(config: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+    """Swap the frameworks' layers, imported or not, and start the warm-up.
+
+    `config` is a YAML, JSON or TOML file of settings. A second call only changes the settings that it names.
+    """
+    _session.enable(settings if config is None else {**settings, "config": config}, {})
+
+
+def enable_with_flags(flags: Mapping[str, Any]) -> None:
+    _session.enable({}, flags)
+
+
+def disable() -> None:
+    """Put every patched attribute back. The report stays until the next `enable`, which starts a new warm-up."""
+    _session.disable()
+
+
+def step() -> None:
+    """Mark the end of a step, in a loop that has no torch optimizer."""
+    _session.steps.count_explicit()
+
+
+def freeze() -> None:
+    """End the warm-up now, or tune the keys met since the last freeze. Every rank must call it."""
+    if not _session.enabled and settings.switch(os.environ) is False:
+        return
+    if not _session.steps.is_safe_point():
+        return
+    tuner = current()
+    first = not tuner.frozen
+    freezing.freeze(tuner, _session.steps.count)
+    observers.count_compiles()
+    _write_report(tuner)
+    if ranks.position().rank == 0:
+        log(logging.INFO, _summary(tuner))
+        if first and _session.enabled and not _swapped_a_layer(tuner):
+            tuner.journal.warn("the plugin is on, but no layer that it swaps has run; report() lists the patches")
+
+
+def _swapped_a_layer(tuner: Tuner) -> bool:
+    return bool(tuner.choices or tuner.journal.torch_calls or any(tuner.journal.triton_calls.values()))
+
+
+def _summary(tuner: Tuner) -> str:
+    if device.backend() == "torch":
+        return f"step {tuner.frozen_at_step} ends the warm-up; there is no GPU, so PyTorch runs every layer"
+    return (
+        f"frozen at step {tuner.frozen_at_step} in {tuner.freeze_s:.1f} s: {len(tuner.choices)} keys, "
+        f"{tuner.journal.tunings} tuned in this run, table {tuner.digest}"
+    )
+
+
+def report() -> reports.Report:
+    """What this rank has swapped, launched, tuned and left to PyTorch so far."""
+    tuner, position = current(), ranks.position()
+    journal = tuner.journal
+    fallbacks = sorted(journal.torch_calls.items())
+    return reports.Report(
+        rank=position.rank,
+        world_size=position.world_size,
+        backend=device.backend(),
+        enabled=_session.enabled,
+        steps=_session.steps.count,
+        frozen=tuner.frozen,
+        frozen_at_step=tuner.frozen_at_step,
+        freeze_s=tuner.freeze_s,
+        table_digest=tuner.digest,
+        tunings=journal.tunings,
+        tunings_after_freeze=journal.tunings_after_freeze,
+        compiles_after_freeze=journal.compiles_after_freeze,
+        misses=journal.misses,
+        patches=_session.patches.describe(),
+        calls={
+            op: {
+                "triton": journal.triton_calls[op],
+                "torch": sum(calls for (name, _), calls in fallbacks if name == op),
+            }
+            for op in OPS
+        },
+        fallbacks=[{"op": op, "reason": reason, "calls": calls} for (op, reason), calls in fallbacks],
+        configs=[msgspec.to_builtins({"key": slot.key, "config": slot.config}) for slot in list(tuner.slots.values())],
+        warnings=list(journal.warnings),
+    )
+
+
+def register_patch(name: str, target: str, make: Callable[[Any], Any]) -> None:
+    """While the plugin is on, replace `target`, written "package.module:Class.attribute", by `make(original)`."""
+    if not _session.enabled:
+        importlib.import_module(_PATCH_PACKAGE)  # so that a clash with a built-in patch is this call's error
+    _session.patches.register(name, target, make)
+
+
+class _Flag(argparse.Action):
+    """Takes effect as it is parsed, so that the script has nothing more to call."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        setattr(namespace, self.dest, True if self.nargs == 0 else values)
+        if _session.enabled or namespace.use_tuned_kernels:
+            try:
+                enable_with_flags(settings.flags_from(namespace, settings.FLAG_PREFIX))
+            except settings.SettingsError as error:
+                parser.error(str(error))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add `--use-tuned-kernels` and a `--tuned-kernels-*` flag for each setting. Parsing them turns the plugin on."""
+    group = parser.add_argument_group("tuned kernels")
+    group.add_argument(
+        settings.SWITCH_FLAG,
+        action=_Flag,
+        nargs=0,
+        default=False,
+        help="run norms and the embedding backward on tuned Triton kernels",
+    )
+    settings.add_flags(group, settings.FLAG_PREFIX, _Flag)
+    return parser
+
+
+def _write_report(tuner: Tuner) -> None:
+    if folder := tuner.settings.report:
+        try:
+            reports.write(report(), Path(folder))
+        except OSError as error:
+            tuner.journal.warn(f"the report cannot be written to {folder}: {summarize(error)}")
+
+
+@atexit.register
+def _write_last_report() -> None:
+    """Launchers and data loaders' workers run no layer and no step, and must not overwrite a rank's report."""
+    if (
+        _session.enabled
+        and os.getpid() == _session.process
+        and (_session.steps.count or current().frozen or _swapped_a_layer(current()))
+    ):
+        _write_report(current())
+
+
+_session = _Session()

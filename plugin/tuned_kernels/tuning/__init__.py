@@ -1,0 +1,1 @@
+"""Which config each key runs with: defaults, candidates, timing, the table and the freeze."""

@@ -1,0 +1,130 @@
+"""The configs worth timing for a norm, best guess first. They depend on static properties only.
+
+The rules come from sweeps on an H100 and an H200, which docs/kernels.md sums up.
+"""
+
+from dataclasses import dataclass
+
+from triton import cdiv, next_power_of_2
+
+from tuned_kernels.launchers.device import Device
+from tuned_kernels.launchers.keys import Norm, NormBackwardKey, NormConfig, NormForwardKey
+from tuned_kernels.launchers.layout import VECTOR_BYTES, itemsize
+from tuned_kernels.launchers.norm import wants_edges
+
+_MOST_PER_THREAD = 64  # elements of a row
+_BYTES_IN_FLIGHT = 56 * 1024  # for a multiprocessor: fewer leave the memory idle, and many more slow it down
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """A way to deal rows to the threads of a program."""
+
+    threads: int
+    rows: int
+    chunk: int
+    chunks: int
+
+    @property
+    def per_thread(self) -> int:
+        return self.rows * self.chunk * self.chunks // self.threads
+
+    def config(self, device: Device, programs_per_sm: int, stages: int, lean: bool, waves: int = 1) -> NormConfig:
+        warps = max(self.threads // device.warp_size, 1)
+        return NormConfig(warps, self.rows, self.chunk, self.chunks, programs_per_sm, stages, lean, waves)
+
+
+def _vector(norm: Norm) -> int:
+    """With more, the widest dtype would need two stores, and its elements would be dealt anew."""
+    return VECTOR_BYTES // max(map(itemsize, norm.row_dtypes))
+
+
+def _tile(norm: Norm, row_threads: int) -> _Tile:
+    """`row_threads` share a row. A program has at least 128 threads, and each at least 16 elements."""
+    chunk = min(row_threads * _vector(norm), next_power_of_2(norm.width))
+    chunks = cdiv(norm.width, chunk)
+    if wants_edges(norm):
+        return _Tile(max(row_threads, 32), 1, chunk, chunks)
+    threads = max(row_threads, 128)
+    rows = threads // row_threads * max(16 * row_threads // (chunk * chunks), 1)
+    return _Tile(threads, min(next_power_of_2(rows), 1024), chunk, chunks)
+
+
+def _tiles(norm: Norm, most_threads: int) -> list[_Tile]:
+    """The fewest threads that hold a row in 32 elements each, then their neighbours, less the wasteful."""
+    fewest = min(max(next_power_of_2(norm.width) // _vector(norm), 1), 8)  # eight threads read a whole cache line
+    best = min(max(next_power_of_2(cdiv(norm.width, 32)), fewest), most_threads)
+    tiles = [_tile(norm, threads) for threads in (best, 2 * best, best // 2, 4 * best) if fewest <= threads <= 1024]
+    useful = [tile for tile in tiles if tile is tiles[0] or tile.chunk * tile.chunks <= 1.5 * norm.width]
+    return [tile for tile in dict.fromkeys(useful) if tile.per_thread <= _MOST_PER_THREAD]
+
+
+def _segment(norm: Norm) -> _Tile:
+    return _Tile(256, 1, 256 * _vector(norm), 2)
+
+
+def _interpreter_configs(norm: Norm, programs_per_sm: int) -> list[NormConfig]:
+    """The interpreter pays for each operation and not for its size, so tiles are large."""
+    chunk = min(next_power_of_2(norm.width), 2**16)
+    rows = min(2**16 // chunk, 256)
+    return [NormConfig(1, max(rows // split, 1), chunk, 1, programs_per_sm, stages=split) for split in (1, 2, 4)]
+
+
+def forward_configs(key: NormForwardKey, device: Device) -> list[NormConfig]:
+    norm = key.norm
+    if device.interpreted:
+        return _interpreter_configs(norm, 0)
+    tiles = _tiles(norm, most_threads=1024)
+    if not tiles or norm.width > 2**15:
+        return [_segment(norm).config(device, 0, 1, lean=False)]
+    # A weight and a bias that wait in registers beside a wide row leave room for too few programs.
+    lean = norm.bias is not None and norm.width >= 2048
+    configs = [tile.config(device, 0, 1, choice) for choice in (lean, not lean) for tile in tiles[:3]]
+    if wants_edges(norm):
+        # Here the weight is read element by element, so a program keeps it for several rows.
+        resident = max(512 // tiles[0].threads, 1)
+        configs = [tiles[0].config(device, resident, 1, False, waves) for waves in (4, 8, 2, 1)] + configs
+    return configs
+
+
+def backward_configs(key: NormBackwardKey, device: Device) -> list[NormConfig]:
+    norm = key.norm
+    if device.interpreted:
+        return _interpreter_configs(norm, 1)
+    configs = []
+    for tile in _tiles(norm, most_threads=256):
+        if configs and tile.per_thread > 48:
+            continue
+        schedules = _schedules(key, tile, device)
+        # Where rows are large, loads that are not pipelined can be the quickest on a card with slower memory.
+        unpipelined = [config for config in schedules if config.stages == 1 and not configs]
+        configs += [config for config in schedules if config.stages > 1][:3] + unpipelined[:1]
+    return configs or [_segment(norm).config(device, programs, 1, False) for programs in (2, 4)]
+
+
+def _schedules(key: NormBackwardKey, tile: _Tile, device: Device) -> list[NormConfig]:
+    """How many programs share a multiprocessor, and how many tiles each has on their way; the likeliest first."""
+    norm = key.norm
+    inputs = [dtype for dtype in (norm.total or norm.x, norm.y, norm.total or norm.other) if dtype]
+    sums = key.weight_grad + key.bias_grad
+    registers = tile.per_thread * (len(inputs) + (norm.weight is not None) + sums + (norm.other is not None)) + 30
+    held = [*inputs, norm.weight] if norm.weight else inputs
+    lean_registers = tile.per_thread * (sum(map(itemsize, held)) // 2 + 2 * sums) // 2 + 16
+
+    scored = []
+    for programs in sorted({max(threads // tile.threads, 1) for threads in (256, 384, 512)}):
+        available = min(device.registers // (programs * tile.threads), 255)
+        alone = programs * tile.threads <= max(256, tile.threads)
+        lean = registers > available and lean_registers < registers - 30
+        if (lean_registers if alone else 0.9 * registers) > 1.1 * available:
+            continue
+        row_bytes = programs * tile.rows * sum(map(itemsize, inputs))
+        for stages in (3, 4, 5, 1):
+            if row_bytes * tile.chunk * tile.chunks * (stages - 1) > device.shared_memory - 8192 * programs:
+                continue
+            in_flight = row_bytes * norm.width * max(stages - 1, 1)
+            if stages > 3 and in_flight > 1.5 * _BYTES_IN_FLIGHT:
+                continue
+            distance = max((in_flight / _BYTES_IN_FLIGHT) ** 0.5, _BYTES_IN_FLIGHT / in_flight)
+            scored.append((distance * (1 if alone else 1.1), tile.config(device, programs, stages, lean)))
+    return [config for _, config in sorted(scored, key=lambda each: each[0])]

@@ -1,0 +1,95 @@
+"""The tuning table on disk: JSON, shared between jobs, devices and versions."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+import platformdirs
+
+from tuned_kernels.files import write_atomically
+from tuned_kernels.launchers.device import Device
+from tuned_kernels.launchers.keys import Config, Key
+from tuned_kernels.settings import NO_FILE, Settings
+from tuned_kernels.tuning import families
+from tuned_kernels.tuning.families import Platform
+
+FORMAT = 1
+_LARGEST_FILE = 2**24
+_LOCK_TIMEOUT_S = 5
+
+
+class TableError(Exception):
+    """The file cannot be used, and must not be overwritten."""
+
+
+class _Entry(msgspec.Struct):
+    platform: Platform
+    key: Key
+    config: Config
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+class _File(_Header):
+    entries: list[dict[str, Any]]  # raw, so that those of other versions are kept as they are
+
+
+def location(settings: Settings) -> Path | None:
+    if settings.table is None:
+        return platformdirs.user_cache_path("tuned-kernels") / "table.json"
+    return None if settings.table == NO_FILE else Path(settings.table)
+
+
+def read(path: Path, device: Device) -> dict[Key, Config]:
+    """The entries that were tuned on this kind of device, with this Triton and these kernels."""
+    here = msgspec.to_builtins(families.platform(device))
+    found = {}
+    for number, raw in enumerate(_read_entries(path), start=1):
+        if raw.get("platform") == here:
+            try:
+                entry = msgspec.convert(raw, _Entry)
+                known = entry.config in families.candidates(entry.key, device)
+            except (ValueError, ArithmeticError, AttributeError) as error:
+                raise TableError(f"entry {number} is not valid: {error}") from None
+            if not known:
+                raise TableError(f"entry {number} holds a config that its key cannot run with")
+            found[entry.key] = entry.config
+    return found
+
+
+def add(path: Path, device: Device, configs: Mapping[Key, Config]) -> None:
+    """Merge with what the file holds now, which another job may have changed."""
+    path = path.resolve()  # a link to a shared table stays a link
+    added = [msgspec.to_builtins(_Entry(families.platform(device), key, config)) for key, config in configs.items()]
+    replaced = [(entry["platform"], entry["key"]) for entry in added]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_name(f"{path.name}.lock"), timeout=_LOCK_TIMEOUT_S):
+            kept = [entry for entry in _read_entries(path) if (entry.get("platform"), entry.get("key")) not in replaced]
+            lines = b",\n".join(map(msgspec.json.encode, kept + added))
+            content = b'{"format": %d, "entries": [\n%s\n]}\n' % (FORMAT, lines)
+            if len(content) > _LARGEST_FILE:
+                raise TableError("it would be over 16 MiB")
+            write_atomically(path, content)
+    except (OSError, NotImplementedError) as error:  # the second is a file system without locks
+        raise TableError(str(error)) from None
+
+
+def _read_entries(path: Path) -> list[dict[str, Any]]:
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_size > _LARGEST_FILE:
+                raise TableError("it is over 16 MiB")
+            text = path.read_text(encoding="utf-8-sig")
+            version = msgspec.json.decode(text, type=_Header).format
+            if version != FORMAT:
+                raise TableError(f"its format is {version}, and this release reads {FORMAT}")
+            return msgspec.json.decode(text, type=_File).entries
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise TableError(str(error)) from None
+    return []

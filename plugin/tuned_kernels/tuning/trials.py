@@ -1,0 +1,113 @@
+"""Scratch problems on which candidates are checked and timed. They touch none of the job's tensors or random state."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.launchers import reference
+from tuned_kernels.launchers.device import Device
+from tuned_kernels.launchers.keys import EmbeddingKey, Key, NormBackwardKey, NormForwardKey
+from tuned_kernels.launchers.layout import itemsize
+
+_INPUT_BYTES = 2**26  # more than an L2 cache holds, and two sets take turns: every run starts cold
+_CHECKED_ELEMENTS = 2**22  # enough for each program to loop
+_EPS = 1e-5
+
+
+class Trial(Protocol):
+    def run(self, launcher: Any) -> None: ...
+
+    def is_right(self, launcher: Any) -> bool: ...
+
+
+def make_trial(key: Key, device: Device) -> Trial:
+    return _EmbeddingTrial(key, device) if isinstance(key, EmbeddingKey) else _NormTrial(key, device)
+
+
+class _Random:
+    def __init__(self, device: Device) -> None:
+        self._options: dict[str, Any] = {
+            "generator": torch.Generator(device.place).manual_seed(0),
+            "device": device.place,
+        }
+
+    def normal(self, dtype: str | None, *shape: int) -> Any:
+        return torch.randn(shape, dtype=getattr(torch, dtype), **self._options) if dtype else None
+
+    def skewed_ids(self, dtype: str, count: int, table_rows: int) -> Tensor:
+        """As in text, a few ids take many tokens, and many ids take one."""
+        uniform = torch.rand(count, dtype=torch.float32, **self._options)
+        return (uniform**4 * (table_rows - 1)).to(getattr(torch, dtype))
+
+
+def _matches(results: Sequence[Tensor | None], expected: Sequence[Tensor | None], scale: float = 1.0) -> bool:
+    """Within a rounding of the result's dtype. `scale` is the size of an entry whose terms have cancelled."""
+    for result, wanted in zip(results, expected, strict=False):
+        if result is not None and wanted is not None:
+            tolerance = max(2 * torch.finfo(result.dtype).eps, 1e-3)
+            floor = tolerance * max(wanted.float().abs().mean().item(), scale)
+            if not torch.allclose(result.float(), wanted.float(), rtol=tolerance, atol=floor):
+                return False
+    return True
+
+
+class _NormTrial:
+    def __init__(self, key: NormForwardKey | NormBackwardKey, device: Device) -> None:
+        norm, random = key.norm, _Random(device)
+        width = norm.groups * norm.width
+        rows = 8 if device.interpreted else min(max(_INPUT_BYTES // (width * itemsize(norm.x)), 1), 2**20)
+        checked_rows = min(rows, _CHECKED_ELEMENTS // width + 1)
+        weight = random.normal(norm.weight, width)
+
+        def forward_arguments() -> tuple[Any, ...]:
+            return random.normal(norm.x, rows, width), random.normal(norm.other, rows, width), weight, bias, _EPS
+
+        def backward_arguments() -> tuple[Any, ...]:
+            x, other, grad_y = (
+                random.normal(dtype, rows, width) for dtype in (norm.total or norm.x, norm.total or norm.other, norm.y)
+            )
+            return x, other, weight, grad_y, reference.norm_moments(norm, x, _EPS), _EPS
+
+        bias = random.normal(norm.bias, width)
+        make = forward_arguments if isinstance(key, NormForwardKey) else backward_arguments
+        sets = [make(), make()]
+        self._sets = itertools.cycle(sets)
+        self._checked: list[Any] = [
+            each[:checked_rows] if isinstance(each, Tensor) and each.ndim > 1 else each for each in sets[0]
+        ]
+        self._expected: Sequence[Tensor | None]
+        if isinstance(key, NormForwardKey):
+            self._expected = reference.norm_forward(norm, *self._checked)
+        else:
+            x, other, _, grad_y, *_ = self._checked
+            self._expected = reference.norm_backward(norm, x, other, weight, grad_y, _EPS)
+        self._scale = 1.0 if norm.kind != "l2" else norm.width**-0.5
+
+    def run(self, launcher: Any) -> None:
+        launcher.run(*next(self._sets))
+
+    def is_right(self, launcher: Any) -> bool:
+        return _matches(launcher.run(*self._checked), self._expected, self._scale)
+
+
+class _EmbeddingTrial:
+    def __init__(self, key: EmbeddingKey, device: Device) -> None:
+        random = _Random(device)
+        tokens = 40 if device.interpreted else min(max(_INPUT_BYTES // (key.width * 4), 1), 2**14)
+        sets = [
+            (random.skewed_ids(key.ids, tokens, tokens), random.normal(key.grad, tokens, key.width)) for _ in range(2)
+        ]
+        self._sets = itertools.cycle(sets)
+        self._checked = sets[0]
+        self._table = torch.zeros((tokens, key.width), dtype=getattr(torch, key.table), device=device.place)
+        self._expected = reference.embedding_sums(*self._checked, tokens, 0, -1)
+
+    def run(self, launcher: Any) -> None:
+        launcher.run(self._table, *next(self._sets), 0, -1)
+
+    def is_right(self, launcher: Any) -> bool:
+        launcher.run(self._table.zero_(), *self._checked, 0, -1)
+        return _matches([self._table], [self._expected])

@@ -1,0 +1,206 @@
+"""What the interpreter cannot show: 64-bit offsets, streams, graphs, routes, compiles and memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+from helpers import assert_rounded, exact_embedding_grad, exact_norm, randn
+
+import tuned_kernels as tk
+from tuned_kernels import ops
+
+pytestmark = pytest.mark.gpu
+BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
+
+
+@pytest.fixture
+def much_memory():
+    if torch.cuda.get_device_properties(0).total_memory < 48 * 2**30:
+        pytest.skip("needs a GPU with 48 GiB")
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    seen = []
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **details: seen.append(details["src"].name))
+    return seen
+
+
+def check_last_rows(op, x, others, parameters):
+    """Only the last rows have an upstream gradient, so they alone make the parameters' too."""
+    upstream = torch.zeros(x.shape, dtype=x.dtype, device="cuda")
+    upstream[-9:].normal_()
+    y = getattr(ops, op)(x.requires_grad_(), *others, *parameters)
+    y = y[0] if isinstance(y, tuple) else y
+    grad_x, *grads = torch.autograd.grad(y, (x, *parameters), upstream)
+    wide = [
+        each.detach().double().requires_grad_() for each in (x[-9:], *(other[-9:] for other in others), *parameters)
+    ]
+    exact = exact_norm(op, *wide, total_dtype=x.dtype)
+    exact = exact[0] if isinstance(exact, tuple) else exact
+    exact_grads = torch.autograd.grad(exact, (wide[0], *wide[1 + len(others) :]), upstream[-9:].double())
+    for result, reference in zip((y[-9:], grad_x[-9:], *grads), (exact, *exact_grads), strict=True):
+        assert_rounded(result.detach(), reference.detach())
+    assert tk.report().calls[op]["torch"] == 0
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize(("rows", "width"), [(524296, 4096), (2**23 + 8, 256), (524500, 4095), (32776, 65536)])
+def test_the_last_rows_past_two_to_the_31_elements_are_right(rows, width, much_memory):
+    x, vector = torch.randn(rows, width, **BF16), randn(width, dtype=torch.bfloat16)
+    check_last_rows("layer_norm", x, [], [vector, randn(width, dtype=torch.bfloat16)])
+    check_last_rows("l2_norm", x, [], [])
+    for op in ("add_rms_norm", "gated_rms_norm"):
+        check_last_rows(op, x, [x.detach()], [vector])
+
+
+@pytest.mark.xdist_group("large")
+def test_more_than_two_to_the_31_rows_are_right(much_memory):
+    check_last_rows("rms_norm", torch.randn(2**31 + 9, 2, **BF16), [], [randn(2)])
+
+
+@pytest.mark.xdist_group("large")
+def test_a_small_slice_of_a_huge_buffer_is_right(much_memory):
+    buffer = torch.randn(2**17 + 64, 2**14, **BF16)
+    check_last_rows("rms_norm", buffer[:, 256:384], [], [randn(128)])
+    check_last_rows("rms_norm", buffer[:, 256:512].view(-1, 2, 128).transpose(0, 1)[1], [], [randn(128)])
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_ids_reach_rows_past_two_to_the_31_elements(dtype, much_memory):
+    table, grad = torch.zeros(2**19 + 8, 4096, **BF16), torch.randn(100, 4096, **BF16)
+    ids = torch.randint(8, (100,), device="cuda", dtype=dtype)
+    ops.embedding_backward_(table, ids + 2**19, grad)
+    assert_rounded(table[2**19 :], exact_embedding_grad(ids, grad, 8))
+    assert not table[: 2**19].any()
+
+
+@pytest.mark.parametrize(("vocabulary", "width", "tokens"), [(50304, 768, 65537), (2, 768, 16384), (10**6, 64, 300001)])
+def test_twenty_large_backwards_give_the_same_bits_with_little_scratch_and_no_wait(vocabulary, width, tokens):
+    ids, grad = (torch.rand(tokens, device="cuda") ** 6 * vocabulary).long(), torch.randn(tokens, width, **BF16)
+    first = ops.embedding_backward_(torch.zeros(vocabulary, width, device="cuda"), ids, grad)
+    assert_rounded(first, exact_embedding_grad(ids, grad, vocabulary), slack=1e-4)
+    table = torch.empty_like(first)
+    for _ in range(20):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.cuda.set_sync_debug_mode("error")
+        ops.embedding_backward_(table.zero_(), ids, grad)
+        torch.cuda.set_sync_debug_mode("default")
+        assert torch.cuda.max_memory_allocated() - before < grad.nbytes / 5 + 64 * tokens
+        assert torch.equal(table, first)
+
+
+def model_of(width):
+    return torch.nn.Sequential(tk.nn.Embedding(99, width), tk.nn.RMSNorm(width), tk.nn.LayerNorm(width)).to(**BF16)
+
+
+def run(model, ids):
+    y = model(ids)
+    return y.detach(), *torch.autograd.grad(y.float().square().sum(), list(model.parameters()))
+
+
+def test_no_token_count_compiles_after_a_warm_up_of_small_batches_though_a_new_width_does(compiles, few_candidates):
+    tk.enable(route="auto")
+    model = model_of(208)
+    run(model, torch.randint(99, (16,), device="cuda"))
+    assert tk.report().calls["rms_norm"] == {"triton": 0, "torch": 1}
+    tk.freeze()
+    compiles.clear()
+    for tokens in (0, 1, 16, 128, 1024, 1025, 65536, 65537, 131073):
+        run(model, ids := torch.randint(99, (tokens,), device="cuda"))
+        with torch.inference_mode():
+            model(ids)
+    report = tk.report()
+    assert (compiles, report.compiles_after_freeze, report.misses, report.calls["rms_norm"]["triton"]) == ([], 0, 0, 6)
+    ops.l2_norm(randn(4, 216, grad=False))
+    assert (compiles, tk.report().compiles_after_freeze, tk.report().misses) == (["norm_forward"], 1, 1)
+
+
+def test_other_kernels_compiles_and_tunings_are_counted(few_candidates):
+    import triton.language as tl
+
+    @triton.autotune([triton.Config({"block": size}) for size in (32, 64)], key=["count"])
+    @triton.jit
+    def fill(out, count, block: tl.constexpr):
+        tl.store(out + tl.arange(0, block), count)
+
+    tk.enable()
+    tk.freeze()
+    fill[(1,)](torch.empty(64, device="cuda"), 5)
+    assert (tk.report().tunings_after_freeze, tk.report().compiles_after_freeze) == (1, 2)
+
+
+def test_a_small_call_keeps_its_dtype_under_autocast():
+    tk.enable(route="auto")
+    with torch.autocast("cuda"):
+        assert ops.layer_norm(randn(2, 64, dtype=torch.bfloat16)).dtype == torch.bfloat16
+        assert ops.rms_norm(randn(2, 64, dtype=torch.bfloat16)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("frozen_first", [False, True])
+def test_a_graph_captured_on_a_new_width_replays_right_across_a_freeze(frozen_first, few_candidates):
+    if frozen_first:
+        tk.freeze()
+    model, ids = model_of(232 + 8 * frozen_first), torch.randint(99, (700,), device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = run(model, ids)
+        tk.freeze()
+        assert tk.report().tunings == 0
+    ids.random_(99)
+    expected = run(model, ids)
+    tk.step()
+    assert tk.report().tunings == 5
+    graph.replay()
+    assert all(map(torch.equal, captured, expected))
+
+
+def test_a_launch_goes_to_the_current_stream():
+    x, stream = torch.zeros(64, 256, device="cuda"), torch.cuda.Stream()
+    ops.rms_norm(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(50_000_000)
+        y = ops.rms_norm(x.fill_(3))
+    stream.synchronize()
+    torch.testing.assert_close(y, torch.ones_like(y))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_another_device_run_there():
+    x = torch.randn(5, 64, device="cuda:1")
+    torch.testing.assert_close(ops.rms_norm(x), F.rms_norm(x, (64,), eps=1e-6))
+    assert torch.cuda.current_device() == 0
+
+
+def test_the_public_launch_gives_the_same_bits(monkeypatch):
+    from tuned_kernels import triton_internals
+    from tuned_kernels.launchers import build
+
+    model, ids = model_of(256), torch.randint(99, (700,), device="cuda")
+    direct = run(model, ids)
+    monkeypatch.setattr(triton_internals, "direct_launch", lambda compiled: None)
+    monkeypatch.setattr(build, "_launches", {})
+    tk.enable()
+    assert all(map(torch.equal, run(model, ids), direct))
+    assert all("_public" in launch.__qualname__ for launch in build._launches.values())
+
+
+def test_a_freeze_with_no_memory_to_tune_in_keeps_the_defaults(few_candidates):
+    model, ids = model_of(264), torch.randint(99, (64,), device="cuda")
+    expected = run(model, ids)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + 2**25) / torch.cuda.get_device_properties(0).total_memory
+    )
+    try:
+        tk.freeze()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert tk.report().frozen
+    assert "keep their defaults: OutOfMemoryError" in tk.report().warnings[0]
+    assert all(map(torch.equal, run(model, ids), expected))

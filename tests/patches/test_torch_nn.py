@@ -1,0 +1,147 @@
+import copy
+import io
+import itertools
+import pickle
+
+import pytest
+import torch
+from helpers import DEVICE, FLOATS, assert_rounded, randn
+from torch import nn
+
+import tuned_kernels as tk
+
+LAYERS = {"rms_norm": nn.RMSNorm, "layer_norm": nn.LayerNorm}
+
+
+def randomized(layer):
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    return layer.to(DEVICE)
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("op", LAYERS)
+def test_a_patched_norm_returns_the_stock_dtype_and_float64s_values(op, autocast):
+    compared = 0
+    for x_dtype, weight_dtype in itertools.product(FLOATS[:2], repeat=2):
+        layer, x = randomized(LAYERS[op](48, eps=1e-3)).to(weight_dtype), randn(5, 48, dtype=x_dtype)
+        exact = copy.deepcopy(layer).double()(x.double())
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            try:
+                dtype = layer(x).dtype
+            except RuntimeError:
+                continue  # stock refuses this mix
+            tk.enable()
+            y = layer(x)
+            tk.disable()
+        assert (y.dtype, tk.report().calls[op]) == (dtype, {"triton": 1, "torch": 0})
+        assert_rounded(y, exact)
+        compared += 1
+    assert compared >= 2
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_rms_norms_default_eps_is_torchs(dtype):
+    layer, x = nn.RMSNorm(16, elementwise_affine=False), 1e-3 * randn(3, 16, dtype=dtype)
+    expected = layer(x)
+    tk.enable()
+    torch.testing.assert_close(layer(x), expected)
+    assert tk.report().calls["rms_norm"]["triton"] == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "op"),
+    [
+        (lambda: nn.Embedding(9, 8, max_norm=1.0), "embedding"),
+        (lambda: nn.Embedding(9, 8, sparse=True), "embedding"),
+        (lambda: nn.Embedding(9, 8, scale_grad_by_freq=True), "embedding"),
+        (lambda: nn.Embedding(9, 8, dtype=torch.float64), "embedding"),
+        (lambda: nn.LayerNorm((3, 8)), "layer_norm"),
+        (lambda: nn.RMSNorm(8, dtype=torch.float64), "rms_norm"),
+    ],
+)
+def test_an_unsupported_layer_runs_its_stock_forward_and_is_counted(make, op):
+    stock = randomized(make())
+    layer = copy.deepcopy(stock)
+    x = torch.tensor([1, 1, 4], device=DEVICE) if op == "embedding" else randn(2, 3, 8, dtype=stock.weight.dtype)
+    stock(x).sin().sum().backward()
+    tk.enable()
+    layer(x).sin().sum().backward()
+    torch.testing.assert_close(layer.weight.grad, stock.weight.grad, rtol=0, atol=0)
+    assert tk.report().calls[op] == {"triton": 0, "torch": 1}
+
+
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("op", LAYERS)
+def test_a_wrong_width_is_the_stock_error_before_any_launch(op, affine, launches):
+    tk.enable()
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        LAYERS[op](128, elementwise_affine=affine, device=DEVICE)(randn(2, 64))
+    assert not launches
+
+
+def test_patch_undo_and_patch_again_bring_the_very_same_objects_back():
+    classes = (nn.RMSNorm, nn.LayerNorm, nn.Embedding)
+    before, init = [dict(vars(each)) for each in classes], torch.distributed.init_process_group
+    layer = nn.LayerNorm(8, device=DEVICE)
+    for _ in range(2):
+        tk.enable()
+        tk.enable()
+        layer(input=randn(2, 8))
+        assert type(layer) is nn.LayerNorm is classes[1]
+        tk.disable()
+        layer(randn(2, 8))
+        assert tk.report().calls["layer_norm"] == {"triton": 1, "torch": 0}
+        assert [dict(vars(each)) for each in classes] == before
+        assert torch.distributed.init_process_group is init
+
+
+def test_include_and_exclude_choose_patches_and_the_report_says_why():
+    tk.enable(include="torch.*", exclude=["*.embedding"])
+    patches = {patch["name"]: (patch["state"], patch["reason"]) for patch in tk.report().patches}
+    assert patches["torch.rms_norm"] == ("applied", "")
+    assert patches["torch.embedding"] == ("skipped", "matched by the setting exclude")
+    assert "torch.embedding" in str(tk.report())
+
+
+def test_a_third_party_cannot_take_a_built_in_target():
+    with pytest.raises(ValueError, match=r"torch\.layer_norm"):
+        tk.register_patch("mine", "torch.nn.modules.normalization:LayerNorm.forward", lambda original: original)
+
+
+def small_model(module=nn):
+    torch.manual_seed(0)
+    return randomized(
+        nn.Sequential(module.Embedding(9, 8, padding_idx=-1), module.RMSNorm(8), module.LayerNorm(8, bias=False))
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, ids: copy.deepcopy(model),
+        lambda model, ids: pickle.loads(pickle.dumps(model)),
+        lambda model, ids: torch.jit.script(model),
+        lambda model, ids: torch.jit.load(io.BytesIO(torch.jit.trace(model, ids).save_to_buffer())),
+        lambda model, ids: torch.fx.symbolic_trace(model),
+        lambda model, ids: torch.export.export(model, (ids,)).module(),
+    ],
+    ids=["deepcopy", "pickle", "script", "trace", "fx", "export"],
+)
+def test_a_patched_model_can_be_copied_and_converted(convert):
+    model, ids = small_model(), torch.tensor([1, 8, 3], device=DEVICE)
+    expected = model(ids)
+    tk.enable()
+    converted = convert(model, ids.flip(0))
+    torch.testing.assert_close(converted(ids), expected)
+
+
+def test_our_own_layers_take_torchs_state_dict_and_need_no_enable():
+    stock, ours, ids = small_model(), small_model(tk.nn), torch.tensor([[1, 8, 3, 1]], device=DEVICE)
+    ours.load_state_dict(stock.state_dict())
+    grads = [torch.autograd.grad(model(ids).sin().sum(), list(model.parameters())) for model in (ours, stock)]
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+    assert [tk.report().calls[op]["triton"] for op in ("embedding", "rms_norm", "layer_norm")] == [1, 1, 1]
+    torch.testing.assert_close(ours.double()(ids), stock.double()(ids))

@@ -1,0 +1,62 @@
+"""Real processes: a script in a new Python, and the ranks of a gloo group."""
+
+import importlib
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch"])
+
+
+def run(*command, stdin=None, status=0, cwd=None, **variables):
+    """Run a command of this environment. A variable given as None is unset."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = {
+        name: str(value) for name, value in (os.environ | {"PATH": path} | variables).items() if value is not None
+    }
+    done = subprocess.run(
+        list(map(str, command)), env=environment, input=stdin, cwd=cwd, capture_output=True, text=True, timeout=280
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def run_python(source, *arguments, **options):
+    return run(sys.executable, "-c", textwrap.dedent(source), *arguments, **options)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def run_ranks(program, world_size, *arguments, port=None, on_cpu=False, timeout_s=90):
+    """What `program(rank, join, *arguments)` returns on each rank. It calls `join()` to enter the group."""
+    environment = dict(
+        os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port or free_port()), WORLD_SIZE=str(world_size)
+    )
+    if on_cpu:
+        environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with ProcessPoolExecutor(world_size, _context, max_tasks_per_child=1) as pool:
+        name = (program.__module__, program.__name__)
+        futures = [pool.submit(_rank, name, rank, environment, arguments, timeout_s) for rank in range(world_size)]
+        return [future.result() for future in futures]
+
+
+def _rank(name, rank, environment, arguments, timeout_s):
+    os.environ.clear()
+    os.environ.update(environment, RANK=str(rank))
+    import torch.distributed as dist
+
+    def join():
+        dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_s))
+
+    return getattr(importlib.import_module(name[0]), name[1])(rank, join, *arguments)

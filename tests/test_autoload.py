@@ -1,0 +1,70 @@
+"""Turning the plugin on in a script that does not mention it."""
+
+import json
+
+import pytest
+from processes import run_python
+
+USE_A_NORM = """
+import json, torch, tuned_kernels
+torch.nn.RMSNorm(8, device=(device := "cuda" if torch.cuda.is_available() else "cpu"))(torch.ones(2, 8, device=device))
+print(json.dumps(tuned_kernels.report().to_dict()))
+"""
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "import torch",
+        "import tuned_kernels; tuned_kernels.enable()",
+        "from tuned_kernels import ops",
+        "import tuned_kernels.nn",
+        "import triton",
+    ],
+)
+def test_any_order_of_imports_works_with_the_plugin_on(first):
+    report = json.loads(run_python(first + USE_A_NORM, TUNED_KERNELS=1).stdout)
+    assert report["calls"]["rms_norm"] == {"triton": 1, "torch": 0}
+
+
+def test_a_model_whose_import_brings_torch_in_is_patched():
+    report = json.loads(
+        run_python("import transformers.models.llama.modeling_llama" + USE_A_NORM, TUNED_KERNELS=1).stdout
+    )
+    assert {patch["name"]: patch["state"] for patch in report["patches"]}[
+        "transformers.llama.LlamaRMSNorm"
+    ] == "applied"
+
+
+def test_the_flag_turns_it_on_and_stays_on_the_command_line():
+    flags = ["--use-tuned-kernels", "--tuned-kernels-exclude", "*.embedding"]
+    report = json.loads(run_python(f"import sys, torch; assert sys.argv[1:] == {flags}" + USE_A_NORM, *flags).stdout)
+    assert [patch["state"] for patch in report["patches"]] == ["applied", "applied", "skipped"]
+
+
+@pytest.mark.parametrize(("arguments", "switch"), [((), None), (("--use-tuned-kernels",), "0")])
+def test_when_it_is_off_nothing_of_the_plugin_is_imported(arguments, switch):
+    source = "import sys, torch; print([name for name in sys.modules if name.startswith('tuned_kernels')])"
+    assert run_python(source, *arguments, TUNED_KERNELS=switch).stdout.strip() == "['tuned_kernels_autoload']"
+
+
+def test_a_process_that_runs_no_layer_is_silent_and_imports_no_framework(tmp_path):
+    source = "import sys, torch; assert not torch.cuda.is_initialized() and not {'transformers', 'accelerate', 'megatron', 'rich'} & set(sys.modules)"
+    done = run_python(source, TUNED_KERNELS=1, TUNED_KERNELS_REPORT=tmp_path / "reports")
+    assert (done.stdout, done.stderr, (tmp_path / "reports").exists()) == ("", "", False)
+
+
+def test_a_bad_variable_stops_the_script_with_one_line():
+    done = run_python("import torch", status=1, TUNED_KERNELS=1, TUNED_KERNELS_ROOT="auto")
+    assert (
+        done.stderr
+        == "tuned-kernels: variable TUNED_KERNELS_ROOT is not a setting; the nearest is TUNED_KERNELS_ROUTE\n"
+    )
+
+
+def test_without_a_gpu_calls_go_to_pytorch_and_the_report_says_so():
+    report = json.loads(run_python(USE_A_NORM, TUNED_KERNELS=1, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="").stdout)
+    assert (report["backend"], report["fallbacks"]) == (
+        "torch",
+        [{"op": "rms_norm", "reason": "there is no GPU", "calls": 1}],
+    )

@@ -1,0 +1,74 @@
+"""Private names of torch and Triton: each test fails if one has moved, or means something else."""
+
+import inspect
+
+import pytest
+import torch
+from helpers import DEVICE, randn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tuned_kernels import ops, torch_internals, triton_internals
+
+
+def test_interception_is_seen_only_under_a_transform_or_a_trace():
+    seen = []
+
+    def look(x):
+        seen.append(torch_internals.interception())
+        return x * 2
+
+    look(torch.ones(2))
+    torch.func.vmap(look)(torch.ones(2))
+    torch.jit.trace(look, torch.ones(2), check_trace=False)
+    assert [bool(each) for each in seen] == [False, True, True]
+
+
+def test_a_backward_is_noticed_and_its_callback_runs_at_its_end():
+    events, x = [], torch.ones(1, requires_grad=True)
+
+    def hook(grad):
+        events.append(torch_internals.in_backward())
+        torch_internals.after_backward(lambda: events.append(x.grad.item()))
+
+    x.register_hook(hook)
+    (3 * x).backward()
+    assert [*events, torch_internals.in_backward()] == [True, 3, False]
+
+
+def test_the_depth_of_optimizer_steps_is_read_from_the_stack():
+    depths, inner = [], torch.optim.SGD([randn(1)])
+    with register_optimizer_step_post_hook(lambda *_: depths.append(torch_internals.optimizer_step_depth())):
+        torch.optim.SGD([randn(1)]).step(inner.step)
+    assert depths == [2, 1]
+
+
+@pytest.mark.parametrize("operator", ["rms_norm", "layer_norm"])
+def test_the_autocast_policy_is_that_of_the_operator(operator):
+    with torch.autocast(DEVICE, torch.bfloat16):
+        dtype = getattr(torch, operator)(randn(2, 8, dtype=torch.bfloat16), (8,)).dtype
+    assert torch_internals.autocasts_to_fp32(operator, DEVICE) == (dtype == torch.float32)
+
+
+def test_tritons_launcher_still_takes_what_the_direct_launch_gives():
+    from triton.backends.nvidia.driver import CudaLauncher
+    from triton.compiler import CompiledKernel
+
+    assert list(inspect.signature(CudaLauncher.__call__).parameters)[1:6] == triton_internals._DIRECT_PARAMETERS
+    assert (
+        "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata,"
+        in inspect.getsource(CompiledKernel)
+    )
+    assert callable(CompiledKernel._init_handles)
+
+
+def test_bf16_is_rounded_to_nearest_even_as_on_a_gpu():
+    x = torch.tensor([[1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-12, 2**-130]], device=DEVICE)
+    ids = torch.zeros(1, dtype=torch.int64, device=DEVICE)
+    assert torch.equal(ops.embedding_backward_(torch.zeros_like(x, dtype=torch.bfloat16), ids, x), x.bfloat16())
+
+
+@pytest.mark.gpu
+def test_the_raw_stream_is_the_current_one():
+    current_device, current_stream = torch_internals.cuda_accessors()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert current_stream(current_device()) == stream.cuda_stream

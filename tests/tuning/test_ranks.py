@@ -1,0 +1,196 @@
+"""The freeze across real gloo ranks."""
+
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import DEVICE, limit_candidates, randn, record_launches, rig_timings
+from processes import free_port, run_ranks
+
+import tuned_kernels as tk
+from tuned_kernels.tuning import families, search
+from tuned_kernels.tuning.tuner import current
+
+
+def start(join, favourite, **settings):
+    limit_candidates()
+    rig_timings(favourite)
+    tk.enable(**{"table": "none", **settings})
+    join()
+
+
+def meet(width=64):
+    tk.ops.rms_norm(randn(2, width, grad=False))
+
+
+def outcome():
+    """The report, with each key's place among its candidates."""
+    places = [
+        slot.config and families.candidates(slot.key, slot.device).index(slot.config)
+        for slot in current().slots.values()
+    ]
+    return tk.report().to_dict() | {"places": places}
+
+
+def train_with_own_opinions(rank, join):
+    launches = record_launches()
+    start(join, favourite=(1, 2, 0)[rank])
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 64), torch.nn.RMSNorm(64)).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(5):
+        launches.clear()
+        y = model(torch.randint(9, (3 + 7 * step + rank,), device=DEVICE))
+        (tk.ops.l2_norm(y[:, :32]) if rank == 2 or step == 4 else y).sum().backward()
+        dist.all_reduce(model[1].weight.grad)
+        optimizer.step()
+    winners = [
+        (slot.key, families.candidates(slot.key, slot.device)[1], slot.device) for slot in current().slots.values()
+    ]
+    assert set(launches) <= {variant for winner in winners for variant in families.variants(*winner)}
+    return outcome() | {"launched": {repr((variant.spec, variant.warps)) for variant in launches}}
+
+
+def test_every_rank_launches_rank_0s_configs_and_a_width_that_only_rank_2_met_is_tuned():
+    reports = run_ranks(train_with_own_opinions, 3)
+    assert [report["tunings"] for report in reports] == [5, 0, 0]
+    for report in reports:
+        assert report["places"] == [1] * 5
+        assert (report["table_digest"], report["launched"]) == (reports[0]["table_digest"], reports[0]["launched"])
+        assert (report["frozen_at_step"], report["misses"], report["compiles_after_freeze"], report["warnings"]) == (
+            3,
+            0,
+            0,
+            [],
+        )
+
+
+def freeze_with_a_late_rank(rank, join, late):
+    start(join, favourite=1, sync_timeout_s=0.5, tune_budget_s=0.5 if late == 0 else 20)
+    meet()
+    dist.barrier()
+    if rank == late:
+        dist.barrier()  # which the other rank reaches only when its freeze is over
+    tk.freeze()
+    if rank != late:
+        dist.barrier()
+    dist.barrier()
+    return outcome()
+
+
+@pytest.mark.parametrize(
+    ("late", "place", "warning"), [(1, 1, "no keys came from rank 1"), (0, 0, "no table from rank 0")]
+)
+def test_a_late_rank_holds_nobody_up_and_adopts_what_was_agreed(late, place, warning):
+    first, second = run_ranks(freeze_with_a_late_rank, 2, late)
+    assert first["table_digest"] == second["table_digest"]
+    assert first["places"] == second["places"] == [place]
+    assert warning in first["warnings"][0] == second["warnings"][0]
+
+
+def freeze_with_a_slow_tuner(rank, join):
+    start(join, favourite=1, sync_timeout_s=2, tune_budget_s=0.1)
+    meet()
+    dist.barrier()
+    search.tune = lambda key, device, deadline: (dist.barrier(), families.candidates(key, device)[1])[1]
+    tk.freeze()
+    if rank == 1:
+        dist.barrier()
+    dist.barrier()
+    return outcome()
+
+
+def test_rank_0_drops_its_own_table_if_another_rank_has_given_up_on_it():
+    assert [report["places"] for report in run_ranks(freeze_with_a_slow_tuner, 2)] == [[0], [0]]
+
+
+def freeze_without_layers_on_rank_0(rank, join):
+    start(join, favourite=1)
+    if rank:
+        meet()
+    tk.freeze()
+    return outcome()
+
+
+def test_a_rank_0_that_holds_no_layer_tunes_for_the_others():
+    first, second = run_ranks(freeze_without_layers_on_rank_0, 2)
+    assert (first["tunings"], first["warnings"], second["places"]) == (1, [], [1])
+
+
+def freeze_with_a_broken_compiler(rank, join):
+    start(join, favourite=1)
+    if rank == 1:
+        families.make_launcher = lambda *job: 1 / 0
+    meet()
+    tk.freeze()
+    meet()
+    return outcome()
+
+
+def test_a_kernel_that_one_rank_cannot_build_goes_to_pytorch_on_all():
+    reports = run_ranks(freeze_with_a_broken_compiler, 2)
+    assert [report["calls"]["rms_norm"] for report in reports] == [{"triton": 1, "torch": 1}, {"triton": 0, "torch": 2}]
+    assert [len(report["warnings"]) for report in reports] == [1, 1]
+
+
+def attempt(rank, join, favourite, slow, absent):
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401  (gloo would trip over its own old addresses)
+
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    start(
+        lambda: dist.init_process_group("fake", store=store, rank=rank, world_size=2),
+        favourite,
+        sync_timeout_s=0.5 if absent else 60,
+    )
+    meet()
+    if rank != absent:
+        time.sleep(2 * (rank == slow))
+        tk.freeze()
+    return outcome()
+
+
+def test_a_restart_on_the_same_store_reads_nothing_of_earlier_attempts():
+    store = dist.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
+    first = run_ranks(attempt, 2, 1, None, 1, port=store.port)
+    second = run_ranks(attempt, 2, 2, 0, None, port=store.port)
+    assert [report["places"] for report in first + second] == [[1], [0], [2], [2]]
+
+
+def freeze_after_the_store_is_gone(rank, join):
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), is_master=rank == 0, wait_for_workers=False)
+    client = dist.TCPStore("127.0.0.1", store.port)
+    start(lambda: dist.init_process_group("gloo", store=client, rank=rank, world_size=2), favourite=1)
+    meet()
+    dist.barrier()
+    del store
+    dist.barrier()
+    tk.freeze()
+    dist.barrier()
+    return outcome()
+
+
+def test_a_lost_store_gives_a_warning_and_training_goes_on():
+    for report in run_ranks(freeze_after_the_store_is_gone, 2):
+        assert (report["frozen"], report["places"]) == (True, [0])
+        assert "keeps its configs" in report["warnings"][0]
+
+
+def freeze_twice_from_different_tables(rank, join, folder):
+    start(lambda: None, favourite=1, table=folder / f"{rank}.json")
+    if rank == 1:
+        meet()
+        tk.freeze()
+        tk.disable()
+    start(join, favourite=1, table=folder / f"{rank}.json")
+    meet()
+    tk.freeze()
+    meet(32)
+    tk.freeze()
+    return outcome()
+
+
+def test_tables_that_differ_are_warned_of_and_a_second_freeze_tunes_the_new_keys(tmp_path):
+    for report in run_ranks(freeze_twice_from_different_tables, 2, tmp_path):
+        assert (report["places"], report["misses"]) == ([1, 1], 1)
+        assert "rank 1 read another table" in report["warnings"][0]

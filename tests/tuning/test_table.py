@@ -1,0 +1,97 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import h100, randn, rig_timings
+
+import tuned_kernels as tk
+from tuned_kernels.launchers.keys import Norm, NormForwardKey
+from tuned_kernels.tuning import families, table
+
+pytestmark = pytest.mark.usefixtures("few_candidates")
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    rig_timings(1, monkeypatch.setattr)
+    return tmp_path / "tables" / "table.json"
+
+
+def job(**settings):
+    """The configs in the warm-up, and the report after the freeze."""
+    tk.disable()
+    tk.enable(**settings)
+    tk.ops.rms_norm(randn(3, 64, grad=False))
+    before = tk.report().configs
+    tk.freeze()
+    return before, tk.report()
+
+
+def test_the_default_table_spares_the_next_run_its_tuning_from_the_freeze_on(path, tmp_path):
+    (defaults, first), (before, second) = job(), job()
+    assert (first.tunings, second.tunings, first.table_digest) == (1, 0, second.table_digest)
+    assert before == defaults != second.configs
+    assert (tmp_path / "cache" / "tuned-kernels" / "table.json").exists()
+
+
+def test_a_named_table_is_in_force_from_the_first_step_also_in_deterministic_mode(path):
+    _, first = job(table=path)
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    torch.use_deterministic_algorithms(True)
+    try:
+        before, second = job(table=path)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert before == first.configs == second.configs
+
+
+def test_none_writes_no_file(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert job(table="none")[1].tunings == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_table_of_format_1_is_kept_whole_and_other_platforms_entries_are_not_used(path):
+    stored = Path(__file__).with_name("table_format_1.json").read_text()
+    path.parent.mkdir()
+    path.write_text(stored)
+    assert job(table=path)[1].tunings == 1
+    assert json.loads(path.read_text())["entries"][:-1] == json.loads(stored)["entries"]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: "",
+        lambda text: text[:-9],
+        lambda text: text.replace('"format": 1', '"format": 2'),
+        lambda text: text.replace('"tile_rows":', '"tile_rows":3'),
+        lambda text: text.replace('"width":64', '"width":0'),
+        lambda text: text.replace('"x":"float32"', '"x":"floaty"').replace('"chunks":', '"chunks":-'),
+        lambda text: text + " " * 2**24,
+    ],
+    ids=["empty", "truncated", "newer", "config", "width", "dtype", "large"],
+)
+def test_a_table_that_cannot_be_used_gets_one_warning_and_is_not_overwritten(spoil, path):
+    job(table=path)
+    path.write_text(spoiled := spoil(path.read_text()))
+    _, report = job(table=path)
+    assert (report.tunings, len(report.warnings), path.read_text()) == (1, 1, spoiled)
+    assert str(path) in report.warnings[0]
+
+
+def test_a_table_that_cannot_be_written_does_not_stop_the_job(path):
+    path.with_name("table.json.lock").mkdir(parents=True)
+    _, report = job(table=path)
+    assert (report.tunings, len(report.warnings)) == (1, 1)
+    assert "cannot be written" in report.warnings[0]
+
+
+def test_writers_at_the_same_time_lose_no_entry(path):
+    keys = [NormForwardKey(Norm("rms", width, "float32", "float32")) for width in range(8, 24)]
+    configs = {key: families.candidates(key, h100())[-1] for key in keys}
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda key: table.add(path, h100(), {key: configs[key]}), keys))
+    assert table.read(path, h100()) == configs

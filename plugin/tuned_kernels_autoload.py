@@ -5,7 +5,8 @@ import sys
 
 
 def autoload() -> None:
-    if os.environ.get("TUNED_KERNELS", "0") == "0" and "--use-tuned-kernels" not in sys.argv:
+    variable = os.environ.get("TUNED_KERNELS")
+    if variable == "0" or not (variable or "--use-tuned-kernels" in sys.argv):
         return
     from tuned_kernels import settings
 

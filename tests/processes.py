@@ -11,15 +11,16 @@ from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch"])
 
 
 def run(*command, stdin=None, status=0, cwd=None, **variables):
     """Run a command of this environment. A variable given as None is unset."""
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = {
-        name: str(value) for name, value in (os.environ | {"PATH": path} | variables).items() if value is not None
+        name: str(value) for name, value in (os.environ | {"PATH": PATH} | variables).items() if value is not None
     }
     done = subprocess.run(
         list(map(str, command)), env=environment, input=stdin, cwd=cwd, capture_output=True, text=True, timeout=280

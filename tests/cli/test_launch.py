@@ -1,13 +1,12 @@
 import json
+import shutil
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from processes import free_port, run
+from processes import PATH, free_port, run
 
-LAUNCH = [Path(sys.executable).with_name("tuned-kernels"), "launch"]
+LAUNCH = [shutil.which("tuned-kernels", path=PATH), "launch"]
 TRAIN = """
 import os, torch
 device = "cuda" if torch.cuda.is_available() else "cpu"

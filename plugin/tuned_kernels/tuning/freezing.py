@@ -104,10 +104,9 @@ def _decide(tuner: Tuner, posts: list[Post | None], budget_s: float) -> Outcome:
             Choice(here, each.key, found[each.key]) if each.platform == here and each.key in found else each
             for each in choices
         ]
-    if any(choice.config is None for choice in choices) and not any(
-        slot.config is None for slot in tuner.slots.values()
-    ):
-        warnings.append("some rank cannot run a kernel, so PyTorch takes its calls on every rank")
+    unable = [rank for rank, post in enumerate(posts) if post and any(each.config is None for each in post.choices)]
+    if unable and unable[0] != 0:  # each of them has warned in its own log
+        tuner.journal.warn(f"{_name_ranks(unable)} cannot build a kernel, so PyTorch takes its calls on every rank")
     return Outcome(choices, warnings)
 
 

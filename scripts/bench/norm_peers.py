@@ -1,12 +1,13 @@
-"""Other people's norms, each as a function of a case's inputs and parameters. Those not installed are left out."""
+"""Other people's norms, each as a function of a case's inputs and parameters."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+Peer = Callable[..., Any] | None  # None if it has no such norm
 
 from norm_cases import EPS, Case
 
@@ -33,33 +34,36 @@ def _formulas(rms: Callable[..., Tensor]) -> dict[str, Callable[..., Any]]:
 PYTORCH = _formulas(_fused_rms)
 
 
-def autograd_peers(case: Case) -> dict[str, Callable[..., Any]]:
+def _compiled(case: Case) -> Peer:
     torch.compiler.reset()
-    peers = {"PyTorch": PYTORCH[case.op], "torch.compile": torch.compile(_formulas(_plain_rms)[case.op], dynamic=False)}
-    if find_spec("liger_kernel") and case.op in ("rms", "layer"):
-        from liger_kernel.ops import LigerLayerNormFunction, LigerRMSNormFunction
-
-        peers["Liger"] = {
-            # Not in place: that would overwrite the upstream gradient.
-            "rms": lambda x, weight: LigerRMSNormFunction.apply(x, weight, EPS, 0.0, "llama", False, None),
-            "layer": lambda x, weight, bias: LigerLayerNormFunction.apply(x, weight, bias, EPS),
-        }[case.op]
-    if find_spec("fla"):
-        from fla.modules.norm import fused_norm_gate, l2norm, layernorm
-
-        peers["fla"] = {
-            "rms": lambda x, weight: layernorm.rms_norm(x, weight, None, eps=EPS),
-            "layer": lambda x, weight, bias: layernorm.layer_norm(x, weight, bias, eps=EPS),
-            "l2": lambda x: l2norm.l2norm(x, EPS),
-            "add": lambda x, residual, weight: layernorm.rms_norm(x, weight, None, residual, EPS, prenorm=True),
-            "gated": lambda x, gate, weight: fused_norm_gate.rms_norm_gated(x, gate, weight, None, eps=EPS),
-        }[case.op]
-    return peers
+    return torch.compile(_formulas(_plain_rms)[case.op], dynamic=False)
 
 
-def cudnn_peer(case: Case) -> dict[str, Callable[..., Any]]:
-    if not find_spec("cudnn") or case.op not in ("rms", "layer"):
-        return {}
+def _liger(case: Case) -> Peer:
+    from liger_kernel.ops import LigerLayerNormFunction, LigerRMSNormFunction
+
+    return {
+        # Not in place: that would overwrite the upstream gradient.
+        "rms": lambda x, weight: LigerRMSNormFunction.apply(x, weight, EPS, 0.0, "llama", False, None),
+        "layer": lambda x, weight, bias: LigerLayerNormFunction.apply(x, weight, bias, EPS),
+    }.get(case.op)
+
+
+def _fla(case: Case) -> Peer:
+    from fla.modules.norm import fused_norm_gate, l2norm, layernorm
+
+    return {
+        "rms": lambda x, weight: layernorm.rms_norm(x, weight, None, eps=EPS),
+        "layer": lambda x, weight, bias: layernorm.layer_norm(x, weight, bias, eps=EPS),
+        "l2": lambda x: l2norm.l2norm(x, EPS),
+        "add": lambda x, residual, weight: layernorm.rms_norm(x, weight, None, residual, EPS, prenorm=True),
+        "gated": lambda x, gate, weight: fused_norm_gate.rms_norm_gated(x, gate, weight, None, eps=EPS),
+    }[case.op]
+
+
+def _cudnn(case: Case) -> Peer:
+    if case.op not in ("rms", "layer"):
+        return None
     graphs = _CudnnGraphs(case)
 
     class CudnnNorm(torch.autograd.Function):
@@ -73,7 +77,7 @@ def cudnn_peer(case: Case) -> dict[str, Callable[..., Any]]:
         def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor, ...]:
             return tuple(graphs.run("backward", grad_y, *ctx.saved_tensors))
 
-    return {"cuDNN": CudnnNorm.apply}
+    return CudnnNorm.apply
 
 
 class _CudnnGraphs:
@@ -146,3 +150,13 @@ class _CudnnGraphs:
             handle=self._handle,
         )
         return results
+
+
+# Each with the package that it needs.
+PEERS: dict[str, tuple[str, Callable[[Case], Peer]]] = {
+    "PyTorch": ("torch", lambda case: PYTORCH[case.op]),
+    "torch.compile": ("torch", _compiled),
+    "Liger": ("liger_kernel", _liger),
+    "fla": ("fla", _fla),
+    "cuDNN": ("cudnn", _cudnn),
+}

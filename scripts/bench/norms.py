@@ -12,14 +12,16 @@ import logging
 import multiprocessing
 import os
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch._functorch.config
 
 import tuned_kernels
 from norm_cases import SUITES, Case
-from norm_peers import PYTORCH, autograd_peers, cudnn_peer
+from norm_peers import PEERS, PYTORCH
 from timing import Results, check, copy_us, gpu_us, sets_for
 from tuned_kernels.launchers import device as devices
 from tuned_kernels.launchers.build import compile_variant
@@ -70,12 +72,12 @@ def measure(suite: str, case: Case) -> dict[str, Any]:
     if suite == "tokens":
         times["best candidate"] = _best_candidates(problem, case)
     if suite == "peers":
-        for find in (autograd_peers, cudnn_peer):
-            for name, peer in find(case).items():
-                try:
+        for name, (package, make) in PEERS.items():
+            try:
+                if find_spec(package) and (peer := make(case)):
                     times[name] = problem.measure(peer)
-                except Exception as error:
-                    row.setdefault("failed", {})[name] = repr(error)[:200]
+            except Exception as error:
+                row.setdefault("failed", {})[name] = repr(error)[:200]
     return row
 
 

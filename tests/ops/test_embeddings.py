@@ -143,7 +143,7 @@ def test_a_transposed_table_goes_to_pytorch_and_is_counted():
 @pytest.mark.parametrize(("shape", "width"), [((0,), 8), ((2, 0), 8), ((), 8), ((3,), 0), ((3,), 1)])
 def test_degenerate_shapes_behave_as_in_pytorch(shape, width):
     ids, weight = draw(4, *shape), randn(4, width)
-    ours, theirs = (look_up(ids, weight) for look_up in (ops.embedding, F.embedding))
+    ours, theirs = ops.embedding(ids, weight), F.embedding(ids.cpu(), weight.cpu()).to(DEVICE)
     assert torch.equal(ours, theirs)
     grad = torch.autograd.grad(theirs.sum(), weight)[0]
     assert torch.equal(torch.autograd.grad(ours.sum(), weight)[0], grad)

@@ -104,5 +104,7 @@ def embedding_sums(ids: Tensor, grad: Tensor, table_rows: int, first_id: int, pa
         (ids >= first_id) & (ids - first_id < table_rows) & (ids != padding_id), ids - first_id, table_rows
     )
     grad = grad.reshape(ids.numel(), grad.shape[-1]).to(torch.promote_types(grad.dtype, torch.float32))
+    if not grad.shape[1]:  # the CUDA operator faults on a width of 0
+        return grad.new_zeros(table_rows, 0)
     sums: Tensor = torch.ops.aten.embedding_dense_backward(grad, rows, table_rows + 1, table_rows, False)
     return sums[:table_rows]

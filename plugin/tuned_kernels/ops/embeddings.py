@@ -135,11 +135,12 @@ def _slot(ids: Tensor, grad_dtype: torch.dtype, table: Tensor, vector: int, accu
 
 
 def _look_up(ids: Tensor, weight: Tensor, padding_id: int, vocab_start: int | None) -> Tensor:
+    rows, width = weight.shape
+    # PyTorch's CUDA backward faults on a width of 0, and an empty shard has no row to stand in for others' ids.
+    if not width or (not rows and vocab_start is not None):
+        return weight.sum(0).expand(*ids.shape, width).clone()
     if vocab_start is None:
         return F.embedding(ids, weight, None if padding_id == _NO_PADDING else padding_id)
-    rows = weight.shape[0]
-    if not rows:  # an empty shard has no row 0 to stand in for the others' ids
-        return weight.sum(0).repeat(*ids.shape, 1).reshape(*ids.shape, weight.shape[1])
     local = ids.long() - vocab_start
     foreign = (ids < 0) | (local < 0) | (local >= rows)
     padding_row = padding_id - vocab_start if 0 <= padding_id - vocab_start < rows else None

@@ -10,10 +10,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 torch.set_num_threads(1)
 
-from helpers import ON_GPU  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import tuned_kernels as tk  # noqa: E402
+from helpers import ON_GPU  # noqa: E402
 from tuned_kernels.settings import Settings  # noqa: E402
 from tuned_kernels.tuning.tuner import start_afresh  # noqa: E402
 

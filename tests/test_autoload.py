@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from processes import run_python
 
 USE_A_NORM = """
@@ -49,7 +50,11 @@ def test_when_it_is_off_nothing_of_the_plugin_is_imported(arguments, switch):
 
 
 def test_a_process_that_runs_no_layer_is_silent_and_imports_no_framework(tmp_path):
-    source = "import sys, torch; assert not torch.cuda.is_initialized() and not {'transformers', 'accelerate', 'megatron', 'rich'} & set(sys.modules)"
+    source = """
+        import sys, torch
+        assert not torch.cuda.is_initialized()
+        assert not {"transformers", "accelerate", "megatron", "rich"} & set(sys.modules)
+    """
     done = run_python(source, TUNED_KERNELS=1, TUNED_KERNELS_REPORT=tmp_path / "reports")
     assert (done.stdout, done.stderr, (tmp_path / "reports").exists()) == ("", "", False)
 

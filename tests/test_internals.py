@@ -4,9 +4,9 @@ import inspect
 
 import pytest
 import torch
-from helpers import DEVICE, randn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from helpers import DEVICE, randn
 from tuned_kernels import ops, torch_internals, triton_internals
 
 

@@ -4,6 +4,7 @@ import dis
 import inspect
 import itertools
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,10 +38,9 @@ def make(original: Forward) -> Forward:
     eps_name = _read_code(original)
     out_dtypes = _probe(original, eps_name)
 
-    def rms_norm(layer: torch.nn.Module, x: Tensor) -> Tensor | None:
+    def rms_norm(layer: Any, x: Tensor) -> Tensor | None:
         weight = layer.weight
-        assert isinstance(weight, Tensor)
-        out_dtype = out_dtypes.get((x.dtype, weight.dtype))
+        out_dtype = out_dtypes.get((x.dtype, weight.dtype)) if isinstance(x, Tensor) else None
         y: Tensor | None = serve(layers.RMS_NORM, x, None, weight, None, getattr(layer, eps_name), out_dtype)
         return y
 

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 OPS = (
@@ -28,7 +28,7 @@ class StrictError(RuntimeError):
 class Journal:
     strict: bool = False
     triton_calls: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OPS, 0))
-    torch_calls: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and reason
+    torch_calls: defaultdict[tuple[str, str], int] = field(default_factory=lambda: defaultdict(int))  # by op and reason
     tunings: int = 0
     tunings_after_freeze: int = 0
     compiles_after_freeze: int = 0

@@ -11,6 +11,8 @@ from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+any_autocast = torch._C._is_any_autocast_enabled
+
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
@@ -83,7 +85,7 @@ def optimizer_step_depth() -> int:
     return depth
 
 
-def default_store() -> dist.Store:
+def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Peer = Callable[..., Any] | None  # None if it has no such norm
-
 from norm_cases import EPS, Case
+
+Peer = Callable[..., Any] | None  # None if it has no such norm
 
 
 def _plain_rms(x: Tensor, weight: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 import torch._functorch.config
+import torch._inductor.config
 
 import tuned_kernels
 from norm_cases import SUITES, Case
@@ -28,6 +29,10 @@ from tuned_kernels.launchers.build import compile_variant
 from tuned_kernels.launchers.keys import Norm, NormBackwardKey, NormForwardKey
 from tuned_kernels.tuning import families
 from tuned_kernels.tuning.tuner import current
+
+torch._functorch.config.donated_buffer = False  # or a compiled backward cannot run twice
+torch._functorch.config.enable_autograd_cache = False
+torch._inductor.config.compile_threads = 1
 
 
 class Problem:
@@ -116,6 +121,17 @@ def _fill_triton_cache(job: tuple[Any, ...]) -> None:
         compile_variant(variant, job[-1])
 
 
+def _compile_peers(case: Case) -> None:
+    """Fill Triton's cache with the peers' kernels. What they tune here, on a busy GPU, is not kept."""
+    os.environ["FLA_CACHE_RESULTS"] = "0"
+    with torch._inductor.config.patch(fx_graph_cache=False, autotune_local_cache=False):
+        for name in ("torch.compile", "Liger", "fla"):
+            package, make = PEERS[name]
+            if find_spec(package) and (peer := make(case)):
+                torch.autograd.backward(peer(*case.inputs(), *case.parameters()), case.upstream())
+    torch.cuda.empty_cache()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
@@ -123,11 +139,11 @@ def main() -> None:
     options = parser.parse_args()
     results = Results(options.output)
     logging.getLogger("tuned_kernels").setLevel(logging.WARNING)
-    torch._functorch.config.donated_buffer = False  # or a compiled backward cannot run twice
     device = devices.describe(torch.device("cuda", torch.cuda.current_device()))
     cases = [(suite, case) for suite in options.suites for case in SUITES[suite]]
     # Thousands of candidates: other processes compile them while this one measures.
-    with multiprocessing.get_context("spawn").Pool(max(len(os.sched_getaffinity(0)) - 3, 1)) as pool:
+    with multiprocessing.get_context("spawn").Pool(max(len(os.sched_getaffinity(0)) - 2, 1), os.nice, (10,)) as pool:
+        pool.map_async(_compile_peers, [case for suite, case in reversed(cases) if suite == "peers"], 1).wait()
         compiles = [pool.map_async(_fill_triton_cache, _candidate_jobs(case, device), 1) for _, case in cases]
         for (suite, case), compiled in zip(cases, compiles, strict=True):
             compiled.wait()

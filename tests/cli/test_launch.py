@@ -4,6 +4,7 @@ import signal
 import subprocess
 
 import pytest
+
 from processes import PATH, free_port, run
 
 LAUNCH = [shutil.which("tuned-kernels", path=PATH), "launch"]

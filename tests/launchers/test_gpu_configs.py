@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from helpers import DEVICE, ON_GPU, assert_rounded, check_norm, exact_embedding_grad, h100, kernel_names, randn
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import DEVICE, ON_GPU, assert_rounded, check_norm, exact_embedding_grad, h100, kernel_names, randn
 from tuned_kernels import ops
 from tuned_kernels.launchers.keys import Norm, NormBackwardKey, NormForwardKey
 from tuned_kernels.tuning import families

@@ -1,8 +1,8 @@
 import torch
-from helpers import DEVICE
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import DEVICE
 from tuned_kernels.launchers.layout import RowReader, strided_layout
 
 

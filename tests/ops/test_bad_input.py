@@ -1,9 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_rounded, exact_embedding_grad, exact_norm, randn
 
 import tuned_kernels as tk
+from helpers import DEVICE, assert_rounded, exact_embedding_grad, exact_norm, randn
 from tuned_kernels import ops
 from tuned_kernels.launchers import embedding, norm
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, FLOATS, ON_GPU, assert_rounded, exact_embedding_grad, kernel_names, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tuned_kernels as tk
+from helpers import DEVICE, FLOATS, ON_GPU, assert_rounded, exact_embedding_grad, kernel_names, randn
 from tuned_kernels import ops
 from tuned_kernels.tuning.tuner import current
 

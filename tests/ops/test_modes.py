@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, exact_norm, randn, rig_timings
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -14,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as tk
+from helpers import DEVICE, exact_norm, randn, rig_timings
 from tuned_kernels import ops
 
 IDS = [[1, 5, 5], [0, 2, 1]]

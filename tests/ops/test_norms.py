@@ -1,11 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, FLOATS, ON_GPU, assert_rounded, check_norm, kernel_names, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tuned_kernels as tk
+from helpers import DEVICE, FLOATS, ON_GPU, assert_rounded, check_norm, kernel_names, randn
 from tuned_kernels import ops
 
 # For each op, how many operands have the shape of x, and how many that of a row.

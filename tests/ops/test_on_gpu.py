@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
-from helpers import assert_rounded, exact_embedding_grad, exact_norm, randn
 
 import tuned_kernels as tk
+from helpers import assert_rounded, exact_embedding_grad, exact_norm, randn
 from tuned_kernels import ops
 
 pytestmark = pytest.mark.gpu

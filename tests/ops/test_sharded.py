@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from processes import run_ranks
 
 import tuned_kernels as tk
+from processes import run_ranks
 
 
 def make_model():

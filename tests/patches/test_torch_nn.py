@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 import torch
-from helpers import DEVICE, FLOATS, assert_rounded, randn
 from torch import nn
 
 import tuned_kernels as tk
+from helpers import DEVICE, FLOATS, assert_rounded, randn
 
 LAYERS = {"rms_norm": nn.RMSNorm, "layer_norm": nn.LayerNorm}
 

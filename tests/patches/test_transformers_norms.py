@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 import torch
-from helpers import DEVICE, FLOATS, assert_rounded, exact_norm, randn, tiny_qwen3
 
 import tuned_kernels as tk
+from helpers import DEVICE, FLOATS, assert_rounded, exact_norm, randn, tiny_qwen3
 from tuned_kernels.registry import Declined
 from tuned_kernels_patches import llama_style
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 import torch
-from helpers import DEVICE, randn, rig_timings
 
 import tuned_kernels as tk
+from helpers import DEVICE, randn, rig_timings
 from tuned_kernels import ops
 from tuned_kernels.launchers.norm import NormForward
 from tuned_kernels.tuning import families, timing

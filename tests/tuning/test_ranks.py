@@ -6,10 +6,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import DEVICE, limit_candidates, randn, record_launches, rig_timings
-from processes import free_port, run_ranks
 
 import tuned_kernels as tk
+from helpers import DEVICE, limit_candidates, randn, record_launches, rig_timings
+from processes import free_port, run_ranks
 from tuned_kernels.tuning import families, search
 from tuned_kernels.tuning.tuner import current
 

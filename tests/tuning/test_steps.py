@@ -1,8 +1,8 @@
 import pytest
 import torch
-from helpers import randn
 
 import tuned_kernels as tk
+from helpers import randn
 
 
 class Nested(torch.optim.SGD):

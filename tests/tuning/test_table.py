@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import h100, randn, rig_timings
 
 import tuned_kernels as tk
+from helpers import h100, randn, rig_timings
 from tuned_kernels.launchers.keys import Norm, NormForwardKey
 from tuned_kernels.tuning import families, table
 

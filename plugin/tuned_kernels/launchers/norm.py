@@ -82,10 +82,15 @@ class _NormLauncher:
         self._row_width = spec.groups * spec.width
         self._columns = spec.groups * spec.segments
         self._most_programs = 2**31 - 1
+        self._period = spec.vector if spec.edges else 1  # rows this far apart start alike
         if spec.persistent:
             programs = triton.cdiv(device.multiprocessors * config.programs_per_sm * config.waves, self._columns)
-            multiple = spec.vector if spec.edges else 1
-            self._most_programs = max(programs // multiple, 1) * multiple
+            self._most_programs = max(programs // self._period, 1) * self._period
+
+    def _programs(self, tiles: int) -> int:
+        """The fewest that need no more turns than the most would, so that the last turn is not a few stragglers'."""
+        turns = -(-tiles // self._most_programs)
+        return tiles if turns == 1 else -(-tiles // (turns * self._period)) * self._period
 
     def _reader(self, dtype: str | None) -> RowReader:
         return RowReader(self._row_width, dtype or "float32", self._spec.vector)
@@ -128,7 +133,7 @@ class NormForward(_NormLauncher):
         tensors = (x, other, aligned(weight), aligned(bias), y, total, moments)
         if self._launch_wide:
             self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, rows, eps)
-        self._launch(min(tiles, self._most_programs), self._columns, tensors, x_layout, other_layout, rows, eps)
+        self._launch(self._programs(tiles), self._columns, tensors, x_layout, other_layout, rows, eps)
         return y, total, moments if spec.centered else None
 
 
@@ -171,7 +176,7 @@ class NormBackward(_NormLauncher):
         spec, width = self._spec, self._row_width
         rows = x.numel() // width
         tiles = -(-rows // spec.tile_rows)
-        programs = min(tiles, self._most_programs)
+        programs = self._programs(tiles)
         x, x_layout = self._read_x(x)
         other, other_layout = (None, x_layout) if other is None else self._read_other(other)
         grad_y, grad_y_layout = self._read_grad_y(grad_y)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels import torch_internals
 from tuned_kernels.launchers import device, reference
@@ -102,7 +102,7 @@ def _check(name: str, table: Any, ids: Any, padding_idx: Any, vocab_start: Any) 
 
 
 def _obstacle(ids: Tensor, table: Tensor, grad: Tensor | None = None) -> str | None:
-    if reason := "compiled" if is_compiling() else support.obstacle(ids, table, grad):
+    if reason := support.COMPILED if is_dynamo_compiling() else support.obstacle(ids, table, grad):
         return reason
     if table.ndim != 2 or ids.dtype not in (torch.int32, torch.int64) or ids.device != table.device:
         return "the ids do not suit the table"
@@ -158,7 +158,7 @@ class TunedEmbedding(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         (ids,) = ctx.saved_tensors
         slot, shape, first_id, padding_id = ctx.problem
-        reason = "compiled" if is_compiling() else support.backward_obstacle(grad)
+        reason = support.COMPILED if is_dynamo_compiling() else support.backward_obstacle(grad)
         if reason is None and (launcher := slot.launcher or current().build(slot)):
             grad_weight = grad.new_zeros(shape)
             launcher.run(grad_weight, ids, grad, first_id, padding_id)

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels import torch_internals
 from tuned_kernels.ops import embeddings, support
@@ -26,11 +26,11 @@ def layer_norm(layer: torch.nn.LayerNorm, x: Tensor) -> Tensor | None:
 def _norm(
     form: Form, shape: tuple[int, ...], x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor | None:
+    if len(shape) != 1 or (weight is None and isinstance(x, Tensor) and not (x.ndim and x.size(-1) == shape[0])):
+        support.leave_to_torch(form.op, "normalized_shape is not just the input's last dimension")
+        return None
     out_dtype = None
-    if not is_compiling() and isinstance(x, Tensor):
-        if len(shape) != 1 or (weight is None and not (x.ndim and x.size(-1) == shape[0])):
-            support.leave_to_torch(form.op, "normalized_shape is not just the input's last dimension")
-            return None
+    if not is_dynamo_compiling() and torch_internals.any_autocast() and isinstance(x, Tensor):
         place = "cuda" if x.is_cuda else "cpu"
         if torch.is_autocast_enabled(place) and torch_internals.autocasts_to_fp32(form.op, place):
             out_dtype = torch.float32

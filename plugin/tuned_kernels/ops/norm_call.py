@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels import torch_internals
 from tuned_kernels.launchers import reference
 from tuned_kernels.ops import dtensor, support
-from tuned_kernels.ops.norm_plan import Form, Plan, check, describe, make_plan
+from tuned_kernels.ops.norm_plan import UNSIGNABLE, Form, Plan, check, describe, make_plan, signature
+from tuned_kernels.torch_internals import any_autocast
 from tuned_kernels.tuning.tuner import current
 
 
@@ -24,39 +25,31 @@ def serve(
     out_dtype: torch.dtype | None,
 ) -> Any:
     """The norm's result; or None, counted with its reason, if the caller must compute it or reject the call."""
-    if reason := "compiled" if is_compiling() else support.obstacle(x, other, weight, bias):
-        if reason != "compiled" and dtensor.runs_locally(x, other, weight, bias):
+    if is_dynamo_compiling():
+        return support.leave_to_torch(form.op, support.COMPILED)
+    tuner = current()
+    try:
+        plan = tuner.plans[signature(form, x, other, weight, bias, eps, out_dtype)]
+    except (KeyError, *UNSIGNABLE):
+        plan = make_plan(tuner, form, x, other, weight, bias, eps, out_dtype)
+    if isinstance(plan, str):
+        if dtensor.runs_locally(x, other, weight, bias):
             # Ranks must not differ in whether they communicate, so a shard is never handed back.
             on_shard = functools.partial(compute, form, eps=eps, out_dtype=out_dtype)
             return dtensor.on_shards(on_shard, x, other, weight, bias)
-        return support.leave_to_torch(form.op, reason)
-    shape = x.shape
-    signature = (
-        form, eps, out_dtype, torch.is_grad_enabled(),
-        shape[-1] if shape else None, x.dtype, x.device, x.requires_grad,
-        None if weight is None else (weight.shape, weight.dtype, weight.device, weight.requires_grad),
-        None if bias is None else (bias.shape, bias.dtype, bias.device, bias.requires_grad),
-        None if other is None else (other.shape == shape, other.dtype, other.device, other.requires_grad),
-    )  # fmt: skip
-    tuner = current()
-    try:
-        plan = tuner.plans[signature]
-    except KeyError:
-        plan = tuner.plans[signature] = make_plan(tuner, form, x, other, weight, bias, eps, out_dtype)
-    except TypeError:
-        plan = "an option is not a number or a string"
-    if isinstance(plan, str):
         return support.leave_to_torch(form.op, plan)
 
     if (elements := x.numel()) < plan.fewest_elements:
         if not elements:
             return support.leave_to_torch(form.op, support.EMPTY)
-        if not _autocast_would_widen(form, x):
+        if not (any_autocast() and _autocast_would_widen(form, x)):
             tuner.journal.torch_calls[form.op, "the call is too small to pay for a launch (route: auto)"] += 1
             if form.kind == "rms":
-                return torch.rms_norm(x, (shape[-1],), weight, plan.eps)
-            return torch.layer_norm(x, (shape[-1],), weight, bias, plan.eps)
+                return torch.rms_norm(x, (plan.norm.width,), weight, plan.eps)
+            return torch.layer_norm(x, (plan.norm.width,), weight, bias, plan.eps)
 
+    if reason := torch_internals.interception():
+        return support.leave_to_torch(form.op, reason)
     launcher = plan.forward.launcher or tuner.build(plan.forward)
     if launcher is None:
         return support.leave_to_torch(form.op, support.UNBUILT)
@@ -122,7 +115,7 @@ class TunedNorm(torch.autograd.Function):
         plan: Plan = ctx.plan
         x, gate, weight, moments = ctx.saved_tensors
         other = gate if grad_total is None else grad_total
-        reason = "compiled" if is_compiling() else support.backward_obstacle(grad_y, grad_total)
+        reason = support.COMPILED if is_dynamo_compiling() else support.backward_obstacle(grad_y, grad_total)
         if reason is None:
             assert plan.backward is not None
             if launcher := plan.backward.launcher or plan.tuner.build(plan.backward):

@@ -1,5 +1,7 @@
 """All that can be decided once about a norm's call: whether it is valid, its keys, and its route."""
 
+import contextlib
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ from tuned_kernels.launchers.keys import Activation, Fusion, Kind, Norm, NormBac
 from tuned_kernels.launchers.layout import dtype_name
 from tuned_kernels.ops import checks, support
 from tuned_kernels.tuning.tuner import Slot, Tuner
+
+UNSIGNABLE = (AttributeError, IndexError, RuntimeError, TypeError)
 
 _WIDEST = 2**18
 _MOST_GROUPS = 2**15  # with the segments of wide groups, they must fit a grid's second axis
@@ -99,6 +103,28 @@ def describe(
     )
 
 
+def signature(
+    form: Form,
+    x: Tensor,
+    other: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    out_dtype: torch.dtype | None,
+) -> Hashable:
+    """All that a plan depends on. Bad arguments raise one of `UNSIGNABLE`, here or when it is hashed."""
+    if type(x) not in support.PLAIN:
+        raise TypeError  # before a tracer's proxy records what is read of it
+    return (
+        form, eps, out_dtype, torch.is_grad_enabled(),
+        x.shape[-1], x.dtype, x.device, x.layout, x.requires_grad,
+        None if weight is None else (type(weight), weight.shape, weight.dtype, weight.device, weight.requires_grad),
+        None if bias is None else (type(bias), bias.shape, bias.dtype, bias.device, bias.requires_grad),
+        None if other is None else (type(other), other.dtype, other.device, other.requires_grad),
+        other is None or other.shape == x.shape,
+    )  # fmt: skip
+
+
 def make_plan(
     tuner: Tuner,
     form: Form,
@@ -110,6 +136,24 @@ def make_plan(
     out_dtype: torch.dtype | None,
 ) -> Plan | str:
     """A plan for every call that differs from this one only in its rows, or the reason why there is none."""
+    if reason := support.obstacle(x, other, weight, bias):
+        return reason
+    plan = _decide(tuner, form, x, other, weight, bias, eps, out_dtype)
+    with contextlib.suppress(*UNSIGNABLE):
+        tuner.plans[signature(form, x, other, weight, bias, eps, out_dtype)] = plan
+    return plan
+
+
+def _decide(
+    tuner: Tuner,
+    form: Form,
+    x: Tensor,
+    other: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    out_dtype: torch.dtype | None,
+) -> Plan | str:
     try:
         check(form, x, other, weight, bias, eps, out_dtype)
     except (TypeError, ValueError) as error:

@@ -12,8 +12,8 @@ from tuned_kernels.tuning.tuner import current
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 UNBUILT = "its kernel cannot be built"
 EMPTY = "the batch is empty"
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+COMPILED = "torch.compile fuses the plain formula (counted once for each trace)"
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def obstacle(*tensors: Any) -> str | None:
@@ -22,7 +22,7 @@ def obstacle(*tensors: Any) -> str | None:
         return "the input is None"
     for tensor in tensors:
         if tensor is not None:
-            if type(tensor) not in _PLAIN:
+            if type(tensor) not in PLAIN:
                 return f"an argument is a {type(tensor).__name__}"
             if tensor.is_nested or tensor.layout is not torch.strided:
                 return "an argument is nested or sparse"
@@ -45,7 +45,7 @@ def backward_obstacle(*gradients: torch.Tensor | None) -> str | None:
 
 def leave_to_torch(op: str, reason: str) -> None:
     """Count a call that no kernel takes."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         _count_while_tracing(op)
     else:
         current().journal.torch_calls[op, reason] += 1
@@ -54,4 +54,4 @@ def leave_to_torch(op: str, reason: str) -> None:
 @torch_internals.run_while_tracing
 def _count_while_tracing(op: str) -> None:
     """A count inside the graph would be a side effect, and each new value a recompile."""
-    current().journal.torch_calls[op, "torch.compile fuses the plain formula (counted once for each trace)"] += 1
+    current().journal.torch_calls[op, COMPILED] += 1

@@ -91,7 +91,7 @@ def backward_configs(key: NormBackwardKey, device: Device) -> list[NormConfig]:
     norm = key.norm
     if device.interpreted:
         return _interpreter_configs(norm, 1)
-    configs = []
+    configs: list[NormConfig] = []
     for tile in _tiles(norm, most_threads=256):
         if configs and tile.per_thread > 48:
             continue

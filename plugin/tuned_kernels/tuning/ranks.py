@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
@@ -60,8 +60,8 @@ class Membership:
     def __init__(self) -> None:
         self.group = id(dist.group.WORLD)
         self.position = position()
-        self._shared: Any = torch_internals.default_store()
-        self.group_timeout_s = self._shared.timeout.total_seconds()
+        self._shared = torch_internals.default_store()
+        self.group_timeout_s: float = self._shared.timeout.total_seconds()
         self._attempt: int | None = None
         self._freezes = 0
 

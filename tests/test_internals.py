@@ -50,10 +50,9 @@ def test_the_autocast_policy_is_that_of_the_operator(operator):
 
 
 def test_tritons_launcher_still_takes_what_the_direct_launch_gives():
-    from triton.backends.nvidia.driver import CudaLauncher
     from triton.compiler import CompiledKernel
 
-    assert list(inspect.signature(CudaLauncher.__call__).parameters)[1:6] == triton_internals._DIRECT_PARAMETERS
+    assert triton_internals.has_direct_launch()
     assert (
         "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata,"
         in inspect.getsource(CompiledKernel)

@@ -15,7 +15,11 @@ import triton.language as tl
 # Triton calls this once for each key that an autotuned kernel has not met, before it times anything.
 AUTOTUNE_TARGET = "triton.runtime.autotuner:Autotuner.prune_configs"
 
-_DIRECT_PARAMETERS = ["gridX", "gridY", "gridZ", "stream", "function"]
+_LEADING = ["gridX", "gridY", "gridZ", "stream", "function"]
+_KNOWN_LAUNCHERS = (
+    [*_LEADING, "args"],
+    [*_LEADING, "kernel_metadata", "launch_metadata", "launch_enter_hook", "launch_exit_hook", "args"],
+)
 _interpreter_lock = threading.Lock()
 
 
@@ -42,12 +46,17 @@ def load(compiled: Any) -> None:
     compiled._init_handles()
 
 
-def direct_launch(compiled: Any) -> tuple[Callable[..., None], int, Any] | None:
-    """The launcher, function and metadata of a loaded kernel, or None if this Triton calls them in another way."""
-    run = compiled.run
-    if list(inspect.signature(run).parameters)[: len(_DIRECT_PARAMETERS)] != _DIRECT_PARAMETERS:
-        return None
-    return run, compiled.function, compiled.packed_metadata
+def has_direct_launch() -> bool:
+    """Whether this Triton's launcher takes its arguments as `build` gives them."""
+    from triton.backends.nvidia import driver
+
+    launcher = getattr(driver, "CudaLauncher", object)
+    return list(inspect.signature(launcher.__call__).parameters)[1:] in _KNOWN_LAUNCHERS
+
+
+def direct_launch(compiled: Any) -> tuple[Callable[..., None], int, Any]:
+    """The launcher, function and metadata of a loaded kernel."""
+    return compiled.run, compiled.function, compiled.packed_metadata
 
 
 @contextlib.contextmanager

@@ -139,7 +139,7 @@ def main() -> None:
     options = parser.parse_args()
     results = Results(options.output)
     logging.getLogger("tuned_kernels").setLevel(logging.WARNING)
-    device = devices.describe(torch.device("cuda", torch.cuda.current_device()))
+    device = devices.current()
     cases = [(suite, case) for suite in options.suites for case in SUITES[suite]]
     # Thousands of candidates: other processes compile them while this one measures.
     with multiprocessing.get_context("spawn").Pool(max(len(os.sched_getaffinity(0)) - 2, 1), os.nice, (10,)) as pool:

@@ -183,7 +183,7 @@ def test_the_public_launch_gives_the_same_bits(monkeypatch):
 
     model, ids = model_of(256), torch.randint(99, (700,), device="cuda")
     direct = run(model, ids)
-    monkeypatch.setattr(triton_internals, "direct_launch", lambda compiled: None)
+    monkeypatch.setattr(triton_internals, "has_direct_launch", lambda: False)
     monkeypatch.setattr(build, "_launches", {})
     tk.enable()
     assert all(map(torch.equal, run(model, ids), direct))

@@ -1,6 +1,7 @@
 """The `tuned-kernels` command."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -29,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     settings.add_flags(launcher, "--")
     commands.add_parser("demo", help="train a small Qwen3 on two ranks, beside a stock run")
+    commands.add_parser("doctor", help="show versions and the device, and check the kernels")
 
     options, unknown = parser.parse_known_args(own)
     try:
@@ -39,10 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 launcher.error("put the command after --, as in: tuned-kernels launch -- python train.py")
             launch.run(settings.flags_from(options, "--"), command)
         elif unknown or command:
-            parser.error("demo takes no arguments")
+            parser.error(f"{options.name} takes no arguments")
         else:
-            from tuned_kernels.cli import demo
-
-            demo.run()
+            importlib.import_module(f"{__name__}.{options.name}").run()  # these import torch, which is slow
     except settings.SettingsError as error:
         parser.exit(2, f"tuned-kernels: {error}\n")

@@ -71,12 +71,25 @@ def build(variant: Variant, device: Device) -> Launch:
         compiled = compile_variant(variant, device)
         with torch.cuda.device(device.place):
             triton_internals.load(compiled)
-        direct = triton_internals.direct_launch(compiled) if device.nvidia else None
-        _launches[variant, device] = _direct(*direct, device.place.index) if direct else _public(compiled, device)
+        _launches[variant, device] = (_direct if launch_route(device) == "direct" else _public)(compiled, device)
     return _launches[variant, device]
 
 
-def _direct(run: Callable[..., None], function: int, metadata: Any, index: int) -> Launch:
+def launch_route(device: Device) -> str:
+    if device.interpreted:
+        return "interpreted"
+    if not device.nvidia:
+        return "Triton's public launch, as the direct one is for NVIDIA"
+    return (
+        "direct"
+        if triton_internals.has_direct_launch()
+        else "Triton's public launch, which is slower: this Triton has no direct one"
+    )
+
+
+def _direct(compiled: Any, device: Device) -> Launch:
+    run, function, metadata = triton_internals.direct_launch(compiled)
+    index = device.place.index
     current_device, current_stream = torch_internals.cuda_accessors()
 
     def launch(grid_x: int, grid_y: int, tensors: Sequence[torch.Tensor | None], *scalars: Any) -> None:

@@ -50,6 +50,13 @@ def has_kernels(place: torch.device) -> bool:
     return place.type == "cuda" or (INTERPRETED and place.type == "cpu")
 
 
+def current() -> Device | None:
+    """Where this process would run kernels, if anywhere."""
+    if backend() == "torch":
+        return None
+    return describe(torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device()))
+
+
 @functools.cache
 def describe(place: torch.device) -> Device:
     if INTERPRETED:

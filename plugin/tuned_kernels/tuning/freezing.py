@@ -137,11 +137,7 @@ def _name_ranks(numbers: list[int]) -> str:
 
 def _tuning_device(tuner: Tuner) -> Device | None:
     """Rank 0 may hold no swapped layer, and still tunes for the others."""
-    if tuner.slots:
-        return next(iter(tuner.slots.values())).device
-    if devices.INTERPRETED:
-        return devices.describe(torch.device("cpu"))
-    return devices.describe(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
+    return next(iter(tuner.slots.values())).device if tuner.slots else devices.current()
 
 
 def _look_up_or_tune(

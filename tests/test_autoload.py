@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from processes import run_python
+from processes import run, run_python
 
 USE_A_NORM = """
 import json, torch, tuned_kernels
@@ -37,9 +37,12 @@ def test_a_model_whose_import_brings_torch_in_is_patched():
     ] == "applied"
 
 
-def test_the_flag_turns_it_on_and_stays_on_the_command_line():
-    flags = ["--use-tuned-kernels", "--tuned-kernels-exclude", "*.embedding"]
-    report = json.loads(run_python(f"import sys, torch; assert sys.argv[1:] == {flags}" + USE_A_NORM, *flags).stdout)
+@pytest.mark.parametrize("parsed", [False, True])
+def test_the_flag_turns_it_on_and_stays_on_the_command_line(parsed):
+    flags = ["--use-tuned-kernels", "--tuned-kernels-exclude", "*.embedding", "--tuned-kernels-warmup-steps", "5"]
+    parse = "import argparse, sys, torch, tuned_kernels as tk; tk.add_arguments(argparse.ArgumentParser()).parse_args()"
+    parse = parse if parsed else "import sys, torch"
+    report = json.loads(run_python(f"{parse}; assert sys.argv[1:] == {flags}" + USE_A_NORM, *flags).stdout)
     assert [patch["state"] for patch in report["patches"]] == ["applied", "applied", "skipped"]
 
 
@@ -73,3 +76,27 @@ def test_without_a_gpu_calls_go_to_pytorch_and_the_report_says_so():
         "torch",
         [{"op": "rms_norm", "reason": "there is no GPU", "calls": 1}],
     )
+
+
+FORKED_RANK = """
+import json, multiprocessing, torch, tuned_kernels as tk
+
+def normalize(batch):
+    return torch.nn.LayerNorm(1)(torch.ones(1))
+
+def rank():
+    for _ in range(5):
+        tk.step()
+    list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=normalize, multiprocessing_context="spawn"))
+    print(json.load(open("rank-0.json"))["steps"])
+
+if __name__ == "__main__":
+    (process := multiprocessing.get_context("fork").Process(target=rank)).start()
+    process.join()
+"""
+
+
+def test_a_forked_rank_writes_its_last_report_and_its_data_loaders_worker_writes_none(tmp_path):
+    (tmp_path / "train.py").write_text(FORKED_RANK)
+    done = run("python", "train.py", cwd=tmp_path, TUNED_KERNELS=1, TUNED_KERNELS_REPORT=".")
+    assert (done.stdout, json.loads((tmp_path / "rank-0.json").read_text())["steps"]) == ("3\n", 5)

@@ -101,12 +101,15 @@ def test_an_equal_constant_elsewhere_is_no_alias(registry):
 
 def test_a_replacement_keeps_its_own_name_after_the_undo(registry, write):
     write("mine", "def triple(x): return 3 * x")
-    triple = load("mine").triple
+    triple, _ = load("mine").triple, load("user")
     registry.register("double", "toy.library:double", lambda original: triple)
     registry.apply()
     assert load("user").twice is triple
+    write("both", "from toy.library import double; from toy.mine import triple, triple as thrice")
+    both = load("both")
     registry.undo()
     assert (load("mine").triple, load("user").twice(1)) == (triple, 2)
+    assert (both.double(1), both.triple, both.thrice) == (2, triple, triple)
 
 
 def test_a_patch_that_fails_half_way_leaves_nothing_behind(registry, write, warnings):

@@ -1,6 +1,7 @@
 import argparse
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -78,7 +79,7 @@ def test_a_keyword_beats_a_flag_a_variable_and_the_file_in_that_order(tmp_path):
 
 
 globs = st.lists(st.text("ab.*?", min_size=1), max_size=3).map(tuple)
-paths = st.none() | st.text("ab $;'\"=é", min_size=1).map(lambda name: f"/{name}.json")
+paths = st.text("ab $;'\"=é", min_size=1).map(lambda name: f"/{name}.json")
 
 
 @given(
@@ -88,13 +89,13 @@ paths = st.none() | st.text("ab $;'\"=é", min_size=1).map(lambda name: f"/{name
         include=globs,
         exclude=globs,
         table=paths | st.just("none"),
-        report=paths,
+        report=st.none() | paths,
         strict=st.booleans(),
         tune_budget_s=st.floats(0, 99),
     )
 )
 def test_settings_survive_the_environment(chosen):
-    assert settings.load({}, {}, settings.as_variables(chosen)) == chosen
+    assert settings.load({}, {}, settings.as_variables(msgspec.structs.asdict(chosen))) == chosen
 
 
 def test_flags_are_found_among_a_scripts_own():
@@ -141,3 +142,21 @@ def test_a_second_enable_changes_only_what_it_names():
     tk.step()
     tk.enable(warmup_steps=8)
     assert (current().settings.warmup_steps, current().settings.strict, tk.report().steps) == (8, True, 1)
+
+
+def test_repeated_globs_add_up():
+    arguments = ["--tuned-kernels-exclude", "a", "--tuned-kernels-exclude=b,c"]
+    parsed = settings.flags_from(
+        tk.add_arguments(argparse.ArgumentParser()).parse_args(arguments), settings.FLAG_PREFIX
+    )
+    assert (
+        settings.load({}, parsed, {})
+        == settings.load({}, settings.flags_in(arguments), {})
+        == Settings(exclude=("a", "b", "c"))
+    )
+
+
+def test_a_glob_that_matches_no_patch_is_pointed_out(caplog):
+    tk.enable(exclude="embedding")
+    tk.freeze()
+    assert "'embedding' matches no patch" in caplog.text

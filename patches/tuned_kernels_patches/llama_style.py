@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.ops import layers, support
+from tuned_kernels.ops.forwards import Forward, trying_first
 from tuned_kernels.ops.norm_call import serve
 from tuned_kernels.registry import Declined
-from tuned_kernels_patches.forwards import Forward, trying_first
 
 _EPS_NAMES = {"variance_epsilon", "eps"}
 # With no other name, a forward cannot communicate, draw random numbers, or branch on a shape or a flag.
@@ -40,11 +41,24 @@ def make(original: Forward) -> Forward:
 
     def rms_norm(layer: Any, x: Tensor) -> Tensor | None:
         weight = layer.weight
-        out_dtype = out_dtypes.get((x.dtype, weight.dtype)) if isinstance(x, Tensor) else None
-        y: Tensor | None = serve(layers.RMS_NORM, x, None, weight, None, getattr(layer, eps_name), out_dtype)
-        return y
+        out_dtype, order = None, None
+        if isinstance(x, Tensor):
+            out_dtype = out_dtypes.get((x.dtype, weight.dtype))
+            order = None if is_dynamo_compiling() or x.is_contiguous() else _stored_order(x)
+        y: Tensor | None = serve(
+            layers.RMS_NORM, x.permute(order) if order else x, None, weight, None, getattr(layer, eps_name), out_dtype
+        )
+        return y.permute([order.index(axis) for axis in range(x.ndim)]) if order and y is not None else y
 
     return trying_first(rms_norm)(original)
+
+
+def _stored_order(x: Tensor) -> list[int] | None:
+    """The stock layer's output has its input's order in memory, which a later `view` may rely on."""
+    if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided:
+        return None
+    order = [*sorted(range(x.ndim - 1), key=x.stride, reverse=True), x.ndim - 1]
+    return None if order == sorted(order) or 0 in x.stride() else order
 
 
 def _read_code(forward: Forward) -> str:

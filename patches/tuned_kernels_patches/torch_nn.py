@@ -2,7 +2,7 @@
 
 from tuned_kernels import register_patch
 from tuned_kernels.ops import layers
-from tuned_kernels_patches.forwards import trying_first
+from tuned_kernels.ops.forwards import trying_first
 
 
 def register() -> None:

@@ -32,7 +32,7 @@ class Patch:
     original: Any = None
     replacement: Any = None
     changed: list[tuple[Any, str, Any]] = field(default_factory=list)  # owner, attribute, what it held
-    homes: list[tuple[ModuleType, str]] = field(default_factory=list)  # where the replacement was before it was one
+    borrowed: bool = False  # the replacement has a name of its own in some module
 
     @property
     def module(self) -> str:
@@ -149,7 +149,7 @@ class Registry:
         patch.original, patch.replacement = original, replacement
         places = [(owner, attribute)]
         if _has_aliases(owner, original):
-            patch.homes = list(_references(replacement))
+            patch.borrowed = any(_references(replacement))
             places += [place for place in _references(original) if place != (owner, attribute)]
         for place, name in places:
             held = vars(place).get(name, _INHERITED)
@@ -167,10 +167,11 @@ class Registry:
             else:
                 setattr(owner, attribute, held)
         if _has_aliases(patch.changed[0][0], patch.original):
-            for module, name in _references(patch.replacement):  # aliases that were made while it was patched
-                if (module, name) not in patch.homes:
+            # Aliases made while it was patched. Those of a borrowed function may mean that function itself.
+            for module, name in _references(patch.replacement):
+                if not patch.borrowed or (name == patch.changed[0][1] != getattr(patch.replacement, "__name__", name)):
                     setattr(module, name, patch.original)
-        patch.changed, patch.homes = [], []
+        patch.changed = []
 
     def _fail(self, patch: Patch, reason: str) -> None:
         patch.state, patch.reason = "skipped", reason

@@ -2,15 +2,17 @@
 
 import argparse
 import atexit
+import fnmatch
 import importlib
 import logging
+import multiprocessing.util
 import os
 from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 
 from tuned_kernels import reports, settings
 from tuned_kernels.journal import OPS, log, summarize
@@ -70,9 +72,9 @@ def _warn(message: str) -> None:
 
 
 def _excuse(name: str, chosen: settings.Settings) -> str | None:
-    if not any(fnmatchcase(name, glob) for glob in chosen.include):
+    if not any(fnmatch.fnmatch(name, glob) for glob in chosen.include):
         return "not matched by the setting include"
-    return "matched by the setting exclude" if any(fnmatchcase(name, glob) for glob in chosen.exclude) else None
+    return "matched by the setting exclude" if any(fnmatch.fnmatch(name, glob) for glob in chosen.exclude) else None
 
 
 def enable(config: str | os.PathLike[str] | None = None, **settings: Any) -> None:
@@ -108,10 +110,22 @@ def freeze() -> None:
     freezing.freeze(tuner, _session.steps.count)
     observers.count_compiles()
     _write_report(tuner)
+    if _session.process != os.getpid():  # a forked rank, which ends without running `atexit`
+        _session.process = os.getpid()
+        multiprocessing.util.Finalize(None, _write_last_report, exitpriority=0)
     if ranks.position().rank == 0:
         log(logging.INFO, _summary(tuner))
-        if first and _session.enabled and not _swapped_a_layer(tuner):
-            tuner.journal.warn("the plugin is on, but no layer that it swaps has run; report() lists the patches")
+        if first and _session.enabled:
+            _point_out_likely_mistakes(tuner)
+
+
+def _point_out_likely_mistakes(tuner: Tuner) -> None:
+    names = [patch["name"] for patch in _session.patches.describe()]
+    for glob in (*tuner.settings.include, *tuner.settings.exclude):
+        if not fnmatch.filter(names, glob):  # not an error under strict: one file may serve many models
+            log(logging.WARNING, f"the glob {glob!r} matches no patch; the patches are {', '.join(names)}")
+    if not _swapped_a_layer(tuner):
+        tuner.journal.warn("the plugin is on, but no layer that it swaps has run; report() lists the patches")
 
 
 def _swapped_a_layer(tuner: Tuner) -> bool:
@@ -167,7 +181,7 @@ def register_patch(name: str, target: str, make: Callable[[Any], Any]) -> None:
     _session.patches.register(name, target, make)
 
 
-class _Flag(argparse.Action):
+class _Flag(settings.Flag):
     """Takes effect as it is parsed, so that the script has nothing more to call."""
 
     def __call__(
@@ -177,7 +191,7 @@ class _Flag(argparse.Action):
         values: Any,
         option_string: str | None = None,
     ) -> None:
-        setattr(namespace, self.dest, True if self.nargs == 0 else values)
+        super().__call__(parser, namespace, True if self.nargs == 0 else values)
         if _session.enabled or namespace.use_tuned_kernels:
             try:
                 enable_with_flags(settings.flags_from(namespace, settings.FLAG_PREFIX))
@@ -209,13 +223,11 @@ def _write_report(tuner: Tuner) -> None:
 
 @atexit.register
 def _write_last_report() -> None:
-    """Launchers and data loaders' workers run no layer and no step, and must not overwrite a rank's report."""
-    if (
-        _session.enabled
-        and os.getpid() == _session.process
-        and (_session.steps.count or current().frozen or _swapped_a_layer(current()))
-    ):
-        _write_report(current())
+    """A launcher, a data loader's worker or another fork of a rank must not overwrite that rank's report."""
+    if _session.enabled and os.getpid() == _session.process and torch.utils.data.get_worker_info() is None:
+        tuner = current()
+        if _session.steps.count or tuner.frozen or _swapped_a_layer(tuner):
+            _write_report(tuner)
 
 
 _session = _Session()

@@ -21,6 +21,7 @@ FLAG_PREFIX = "--tuned-kernels-"
 NO_FILE = "none"
 
 _LARGEST_FILE = 2**20
+_GLOBS = ("include", "exclude")
 _DAY_S = 86400
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -32,7 +33,7 @@ class SettingsError(ValueError):
 class Settings(msgspec.Struct, frozen=True):
     warmup_steps: Annotated[int, Meta(ge=1, description="steps before the freeze")] = 3
     route: Annotated[
-        Literal["auto", "always"], Meta(description="auto leaves small calls to PyTorch; always does not")
+        Literal["auto", "always"], Meta(description="auto, which leaves small calls to PyTorch, or always")
     ] = "auto"
     include: Annotated[tuple[str, ...], Meta(description="globs of the patches to apply, separated by commas")] = ("*",)
     exclude: Annotated[tuple[str, ...], Meta(description="globs of the patches to leave out, separated by commas")] = ()
@@ -80,17 +81,29 @@ def switch(environment: Mapping[str, str]) -> bool | None:
     return _BOOLEANS.get(text)
 
 
-def as_variables(settings: Settings) -> dict[str, str]:
-    """The variables that give these settings to another process, wherever it runs."""
-    texts = {
-        name: ",".join(value) + "," if isinstance(value, tuple) else str(value)
-        for name, value in msgspec.structs.asdict(settings).items()
-        if value != getattr(Settings(), name)
+def as_variables(flags: Mapping[str, Any]) -> dict[str, str]:
+    """The variables that say the same as these flags to another process, whatever its working folder."""
+    return {
+        VARIABLE_PREFIX + name.upper(): ",".join(value) + "," if name in _GLOBS else str(value)
+        for name, value in _checked(flags, "flag").items()
     }
-    return {VARIABLE_PREFIX + name.upper(): text for name, text in texts.items()}
 
 
-def add_flags(parser: Any, prefix: str, action: type[argparse.Action] | str = "store") -> None:
+class Flag(argparse.Action):
+    """Stores a setting's text. Globs add up over repeated flags."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        earlier = getattr(namespace, self.dest, None)
+        setattr(namespace, self.dest, f"{earlier},{values}" if earlier and self.dest.endswith(_GLOBS) else values)
+
+
+def add_flags(parser: Any, prefix: str, action: type[Flag] = Flag) -> None:
     """Add a flag for each setting to an argparse parser or group."""
     for name, description in _DESCRIPTIONS.items():
         bare = {"nargs": "?", "const": "true"} if name == "strict" else {}
@@ -107,14 +120,19 @@ def flags_from(namespace: argparse.Namespace, prefix: str) -> dict[str, str]:
 
 def flags_in(arguments: Sequence[str]) -> dict[str, str]:
     """The settings on a command line whose other flags are unknown."""
-    found = {}
+    found: dict[str, str] = {}
     for argument, following in zip(arguments, [*arguments[1:], "--"], strict=False):
         if argument.startswith(FLAG_PREFIX):
             name, equals, value = argument.removeprefix(FLAG_PREFIX).partition("=")
             if not equals and following.startswith("--") and name != "strict":
                 raise SettingsError(f"flag {argument} needs a value")
-            found[name] = value if equals else "true" if following.startswith("--") else following
+            value = value if equals else "true" if following.startswith("--") else following
+            found[name.replace("-", "_")] = f"{found[name]},{value}" if name in _GLOBS and name in found else value
     return found
+
+
+def nearest(name: str, known: Iterable[str] = _DESCRIPTIONS) -> str:
+    return difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
 
 
 def _checked(
@@ -125,8 +143,7 @@ def _checked(
         name = str(written).replace("-", "_")
         where = f"{source} {spell(name)}"
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise SettingsError(f"{where} is not a setting; the nearest is {spell(nearest)}")
+            raise SettingsError(f"{where} is not a setting; the nearest is {spell(nearest(name, known))}")
         if name in checked:
             raise SettingsError(f"{where} is given twice")
         try:
@@ -144,7 +161,7 @@ def _convert(name: str, value: Any) -> Any:
         value = value.strip()
         if name == "strict":
             value = _BOOLEANS.get(value.lower(), value)
-        elif name in ("include", "exclude"):
+        elif name in _GLOBS:
             value = [glob.strip() for glob in value.split(",") if glob.strip()]
     value = msgspec.convert(value, _TYPES.get(name, str | None), strict=False)
     if name in ("config", "table", "report") and value is not None:

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 any_autocast = torch._C._is_any_autocast_enabled
+has_storage = torch._C._has_storage  # false of a sparse tensor, and of the gradients of `is_grads_batched`
 
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -28,9 +29,25 @@ def interception() -> str | None:
     return None
 
 
-def is_batched(tensor: torch.Tensor) -> bool:
-    """Whether a gradient is one of `is_grads_batched`, which has no storage to launch on."""
-    return not torch._C._has_storage(tensor)
+def is_in_flight(tensor: Any) -> bool:
+    """Whether this is the result of a collective that may still be running, as tensor parallelism hands them on."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    return collectives is not None and type(tensor) is collectives.AsyncCollectiveTensor
+
+
+def arrived(tensor: Any) -> Any:
+    """A plain tensor in place of one that is in flight, with the same history and no copy."""
+    return _Arrive.apply(tensor) if is_in_flight(tensor) else tensor  # type: ignore[no-untyped-call]
+
+
+class _Arrive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Any) -> Any:
+        return tensor.trigger_wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return grad
 
 
 def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
@@ -72,7 +89,16 @@ def in_backward() -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    """Call back at the end of the outermost backward. Reentrant checkpointing runs one inside a node of another."""
+
+    def at_end() -> None:
+        outer_node = torch._C._current_autograd_node()
+        if outer_node is None:
+            callback()
+        else:
+            outer_node.register_hook(lambda *_: after_backward(callback))
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_end)
 
 
 def optimizer_step_depth() -> int:

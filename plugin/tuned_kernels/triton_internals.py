@@ -54,9 +54,13 @@ def has_direct_launch() -> bool:
     return list(inspect.signature(launcher.__call__).parameters)[1:] in _KNOWN_LAUNCHERS
 
 
-def direct_launch(compiled: Any) -> tuple[Callable[..., None], int, Any]:
-    """The launcher, function and metadata of a loaded kernel."""
-    return compiled.run, compiled.function, compiled.packed_metadata
+def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A loaded kernel's launcher, and what it takes between the stream and the kernel's own arguments."""
+    run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)  # and no launch hooks
+    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
+        # The C function itself, as the Python around it only allocates scratch memory.
+        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *metadata)
+    return run, (compiled.function, *metadata)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ lengths   a thousand steps, each with a new token count
 """
 
 import argparse
+import functools
 import gc
 import logging
 import random
@@ -22,6 +23,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import triton
+from torch._inductor.compile_fx import compile_fx
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 import models
@@ -50,8 +52,8 @@ def use(forwards: Forwards) -> None:
         layer.forward = forward
 
 
-def trainer(model: Any, parameters: Any = None) -> Callable[[torch.Tensor], None]:
-    optimizer = torch.optim.AdamW(parameters or model.parameters(), lr=0.0, fused=True)
+def trainer(model: Any) -> Callable[[torch.Tensor], None]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
     def step(ids: torch.Tensor) -> None:
         model(ids, labels=ids).loss.backward()
@@ -158,19 +160,20 @@ _opaque_norm.register_autograd(
 
 def compiled() -> Rows:
     variants = {"ours": restart(), "stock": {}, "opaque": {Qwen3RMSNorm: lambda self, x: _opaque_norm(x, self.weight)}}
-    model = models.qwen3(layers=4)
-    step, ids = trainer(model), draw(8192, 2048)
-    warm_up(step, ids)
-    for layer in model.model.layers:
-        layer.compile(dynamic=False, fullgraph=True)  # the guards on `forward` keep a graph for each variant
-    final_norm = model.model.norm
-    final_norm.forward = STOCK[Qwen3RMSNorm].__get__(final_norm)  # what is not compiled is the same in all
-    variants["ours"] = {Qwen3RMSNorm: variants["ours"][Qwen3RMSNorm]}
-    yield {
-        "model": "Qwen3-0.6B, 4 layers",
-        "tokens": 8192,
-        **take_turns({name: (forwards, lambda: step(ids)) for name, forwards in variants.items()}, 4),
-    }
+    ids = draw(8192, 2048)
+    warm_up(trainer(models.qwen3(layers=1)), ids)
+    runs, graphs = {}, dict.fromkeys(variants, 0)
+    for name, forwards in variants.items():
+
+        def backend(graph: Any, inputs: Any, name: str = name) -> Any:
+            """One for each variant, or they would share a graph."""
+            graphs[name] += 1
+            return compile_fx(graph, inputs)
+
+        model = models.qwen3(layers=4)
+        model.model.compile(backend=backend, dynamic=False, fullgraph=True)
+        runs[name] = (forwards, functools.partial(trainer(model), ids))
+    yield {"model": "Qwen3-0.6B, 4 layers", "tokens": 8192, **take_turns(runs, 3), "graphs": graphs}
 
 
 def host() -> Rows:
@@ -190,25 +193,28 @@ def host() -> Rows:
 
 
 def lengths() -> Rows:
-    restart()
+    """The stock run comes first, and fills the caches that PyTorch and cuBLAS keep for each shape."""
+    ours = restart()
     step = trainer(models.qwen3(layers=1))
     warm_up(step, draw(16, 16))
-    compiles, previous, resident = [], triton.knobs.compilation.listener, []
+    compiles, previous, growth = [], triton.knobs.compilation.listener, {}
     triton.knobs.compilation.listener = lambda **details: compiles.append(details)
-    for index, tokens in enumerate([4200, *random.Random(0).sample(range(1, 4200), 999)], start=1):
-        step(draw(tokens, tokens))
-        if index % 250 == 0:
-            gc.collect()
-            resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize())
+    for name, forwards in (("stock", {}), ("ours", ours)):
+        use(forwards)
+        step(draw(6500, 6500))
+        before = _resident_bytes()
+        for tokens in random.Random(0).sample(range(1, 6500), 1000):
+            step(draw(tokens, tokens))
+        growth[name] = _resident_bytes() - before
     triton.knobs.compilation.listener = previous
     report = tuned_kernels.report()
-    yield {
-        "compiles": len(compiles),
-        "tunings": report.tunings_after_freeze,
-        "misses": report.misses,
-        "calls": report.calls["rms_norm"],
-        "resident_bytes": resident,
-    }
+    counts = {"compiles": len(compiles), "tunings": report.tunings_after_freeze, "misses": report.misses}
+    yield {**counts, "calls": report.calls["rms_norm"], "host_growth_bytes": growth}
+
+
+def _resident_bytes() -> int:
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 SUITES = {suite.__name__: suite for suite in (host, qwen3, fused, lengths, compiled)}

@@ -41,7 +41,7 @@ def main() -> None:
         optimizer.zero_grad()
         return {"tokens": ids.numel(), "loss": loss.item(), "s": time.perf_counter() - began, "compiles": len(compiled)}
 
-    steps = [train(batch(8, length)) for length in draw.sample(range(520, 1024), STEPS)]
+    steps = [train(batch(8, length)) for length in draw.sample(range(770, 1280), STEPS)]
     with torch.no_grad():
         model.eval()(batch(3, 2001))
     model.train()(batch(1, 1)).logits.float().sum().backward()

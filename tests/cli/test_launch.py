@@ -67,6 +67,7 @@ def test_signals_reach_the_command_itself(number):
     [
         ("--route fast -- echo ran", {}, 2, "flag --route is 'fast'"),
         ("--warmup 2 -- echo ran", {}, 2, "the nearest is --warmup-steps"),
+        ("--warmup_steps 2 -- echo ran", {}, 2, "--warmup_steps is not a setting; the nearest is --warmup-steps"),
         ("--config missing.yaml -- echo ran", {}, 2, "missing.yaml cannot be read"),
         ("echo ran", {}, 2, "put the command after --"),
         ("-- echo ran", {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, 2, "TORCH_DEVICE_BACKEND_AUTOLOAD"),
@@ -83,3 +84,22 @@ def test_a_mistake_gets_one_message_and_starts_nothing(arguments, variables, sta
 def test_the_variable_at_zero_beats_the_helper():
     done = run(*LAUNCH, "--", "printenv", "TUNED_KERNELS", TUNED_KERNELS=0)
     assert (done.stdout, done.stderr) == ("0\n", "tuned-kernels: TUNED_KERNELS=0 keeps the plugin off\n")
+
+
+def test_the_helpers_file_stays_a_file_so_that_a_scripts_own_beats_it(tmp_path):
+    (tmp_path / "a.yaml").write_text("warmup_steps: 7")
+    done = run(
+        *LAUNCH,
+        "--config",
+        "a.yaml",
+        "--exclude",
+        "a",
+        "--exclude",
+        "b",
+        "--",
+        "env",
+        cwd=tmp_path,
+        TUNED_KERNELS_ROUTE=None,
+    )
+    variables = {line for line in done.stdout.splitlines() if line.startswith("TUNED_KERNELS")}
+    assert variables == {"TUNED_KERNELS=1", f"TUNED_KERNELS_CONFIG={tmp_path}/a.yaml", "TUNED_KERNELS_EXCLUDE=a,b,"}

@@ -1,11 +1,15 @@
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 
 import tuned_kernels as tk
-from helpers import DEVICE, assert_rounded, exact_embedding_grad, exact_norm, randn
+from helpers import DEVICE, assert_rounded, check_norm, exact_embedding_grad, exact_norm, randn
 from tuned_kernels import ops
-from tuned_kernels.launchers import embedding, norm
+from tuned_kernels.launchers import device, embedding, norm
 
 
 def ids(*shape, dtype=torch.int64):
@@ -20,6 +24,8 @@ def ids(*shape, dtype=torch.int64):
         (lambda: ops.layer_norm(randn(2, 8), randn(8), randn(1, 8)), r"bias must have shape \(8,\).*got \(1, 8\)"),
         (lambda: ops.rms_norm(ids(2, 8)), "x must have a floating-point dtype, got torch.int64"),
         (lambda: ops.rms_norm([1.0]), "x must be a tensor, got list"),
+        (lambda: ops.rms_norm(randn(8), zero_centered="false"), "zero_centered must be True or False, got 'false'"),
+        (lambda: ops.gated_rms_norm(randn(8), randn(8), gate_first="no"), "gate_first must be True or False"),
         (lambda: ops.rms_norm(None), "x must be a tensor, got NoneType"),
         (lambda: ops.rms_norm(randn()), "x must have at least one dimension"),
         (lambda: ops.rms_norm(randn(2, 8), 1e-6), "weight must be a tensor, got float"),
@@ -101,3 +107,21 @@ def test_strict_raises_where_a_kernel_cannot_be_built(monkeypatch):
     tk.enable(strict=True)
     with pytest.raises(RuntimeError, match="cannot be built"):
         ops.rms_norm(randn(2, 8))
+
+
+def test_with_no_c_compiler_a_gpu_is_still_described_so_that_only_the_build_fails(monkeypatch):
+    properties = SimpleNamespace(name="card", multi_processor_count=108, major=8, minor=0)
+    monkeypatch.setattr(device, "INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda place: properties)
+    monkeypatch.setattr(triton.runtime, "driver", None)
+    assert device.describe.__wrapped__(torch.device("cuda", 0)).target.arch == 80
+
+
+def test_numpy_scalars_are_numbers_as_they_are_to_torch():
+    check_norm("gated_rms_norm", randn(2, 8), randn(2, 8), eps=np.float32(0.5), group_size=np.int64(4))
+    layer, tokens = tk.nn.Embedding(3, 8, padding_idx=np.int64(1), device=DEVICE), torch.tensor([1, 2], device=DEVICE)
+    (
+        layer(tokens) + ops.embedding(tokens, layer.weight, padding_idx=np.int32(1), vocab_start=np.int64(0))
+    ).sum().backward()
+    assert layer.weight.grad[:, 0].tolist() == [0, 0, 2]
+    assert not tk.report().fallbacks

@@ -156,3 +156,8 @@ def test_a_weight_may_be_freed_after_forward_and_gathered_again(free):
     else:  # as ZeRO-3 does
         weight.data = values
     assert all(map(torch.equal, torch.autograd.grad(loss, (x, weight)), expected))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory_is_not_launched_on(operands):
+    for result in (ops.rms_norm(*operands), ops.embedding(torch.tensor(IDS, device=DEVICE), operands[0])):
+        assert not torch.autograd.grad(result.sgn().sum(), operands[0])[0].any()

@@ -204,3 +204,13 @@ def test_a_freeze_with_no_memory_to_tune_in_keeps_the_defaults(few_candidates):
     assert tk.report().frozen
     assert "keep their defaults: OutOfMemoryError" in tk.report().warnings[0]
     assert all(map(torch.equal, run(model, ids), expected))
+
+
+def test_a_patched_embedding_leaves_small_batches_to_pytorch_and_is_ready_for_large_ones(compiles, few_candidates):
+    tk.enable(route="auto")
+    layer = torch.nn.Embedding(99, 272, **BF16)
+    run(layer, torch.randint(99, (3072,), device="cuda"))
+    tk.freeze()
+    compiles.clear()
+    run(layer, torch.randint(99, (3073,), device="cuda"))
+    assert (tk.report().calls["embedding"], compiles) == ({"triton": 1, "torch": 1}, [])

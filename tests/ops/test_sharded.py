@@ -97,3 +97,28 @@ def test_sequence_parallel_norms_run_on_their_shards_with_no_communication():
     (first, first_calls), (second, second_calls) = run_ranks(sequence_parallel, 2, on_cpu=True)
     assert first == second
     assert (first_calls, second_calls) == (5, 4)  # the second rank's share of one token is empty
+
+
+def between_parallel_linears(rank, join):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+
+    join()
+    torch.manual_seed(0)
+    nn, x = torch.nn, torch.randn(2, 4, 16)
+    model = nn.Sequential(nn.RMSNorm(16), nn.Linear(16, 16), nn.Linear(16, 16, bias=False), nn.LayerNorm(16))
+    exact = copy.deepcopy(model).double()
+    exact(x.double()).sin().sum().backward()
+    plan = {"0": SequenceParallel(), "1": ColwiseParallel(input_layouts=Shard(1)), "2": RowwiseParallel()}
+    parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    tk.enable()
+    model(x.chunk(2, 1)[rank].requires_grad_()).sin().sum().backward()
+    for grad, layer in ((model[0].weight.grad.full_tensor(), exact[0]), (model[3].weight.grad, exact[3])):
+        torch.testing.assert_close(grad, layer.weight.grad.float(), rtol=1e-4, atol=1e-4)
+    return tk.report().to_dict()
+
+
+def test_results_of_collectives_in_flight_are_waited_for_and_run_on_the_kernels():
+    for report in run_ranks(between_parallel_linears, 2, on_cpu=True):
+        assert [report["calls"][op] for op in ("rms_norm", "layer_norm")] == [{"triton": 1, "torch": 0}] * 2

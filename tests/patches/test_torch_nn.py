@@ -130,8 +130,9 @@ def small_model(module=nn):
     ],
     ids=["deepcopy", "pickle", "script", "trace", "fx", "export"],
 )
-def test_a_patched_model_can_be_copied_and_converted(convert):
-    model, ids = small_model(), torch.tensor([1, 8, 3], device=DEVICE)
+@pytest.mark.parametrize("module", [nn, tk.nn], ids=["patched", "ours"])
+def test_a_model_can_be_copied_and_converted(convert, module):
+    model, ids = small_model(module), torch.tensor([1, 8, 3], device=DEVICE)
     expected = model(ids)
     tk.enable()
     converted = convert(model, ids.flip(0))

@@ -104,3 +104,11 @@ def test_another_formula_is_left_alone_and_reported():
 def test_a_look_alike_is_declined(forward):
     with pytest.raises(Declined):
         llama_style.make(forward)
+
+
+def test_transposed_heads_come_back_in_the_stock_layers_order_in_memory():
+    layer, x = norm_class("llama", "LlamaRMSNorm")(16).to(DEVICE), randn(2, 5, 3, 32)[..., :16].permute(2, 0, 1, 3)
+    expected = layer(x)
+    tk.enable()
+    torch.testing.assert_close(layer(x), expected, check_stride=True)
+    assert tk.report().calls["rms_norm"]["triton"] == 1

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import tuned_kernels as tk
 from helpers import DEVICE, limit_candidates, randn, record_launches, rig_timings
 from processes import free_port, run_ranks
-from tuned_kernels.tuning import families, search
+from tuned_kernels.tuning import exchange, families, ranks, search, table
 from tuned_kernels.tuning.tuner import current
 
 
@@ -160,7 +160,12 @@ def test_a_restart_on_the_same_store_reads_nothing_of_earlier_attempts():
 def freeze_after_the_store_is_gone(rank, join):
     store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), is_master=rank == 0, wait_for_workers=False)
     client = dist.TCPStore("127.0.0.1", store.port)
-    start(lambda: dist.init_process_group("gloo", store=client, rank=rank, world_size=2), favourite=1)
+    start(
+        lambda: dist.init_process_group("gloo", store=client, rank=rank, world_size=2),
+        favourite=1,
+        sync_timeout_s=1,
+        tune_budget_s=1,
+    )
     meet()
     dist.barrier()
     del store
@@ -180,7 +185,8 @@ def freeze_twice_from_different_tables(rank, join, folder):
     start(lambda: None, favourite=1, table=folder / f"{rank}.json")
     if rank == 1:
         meet()
-        tk.freeze()
+        (slot,) = current().slots.values()
+        table.add(folder / "1.json", slot.device, {slot.key: families.candidates(slot.key, slot.device)[2]})
         tk.disable()
     start(join, favourite=1, table=folder / f"{rank}.json")
     meet()
@@ -194,3 +200,47 @@ def test_tables_that_differ_are_warned_of_and_a_second_freeze_tunes_the_new_keys
     for report in run_ranks(freeze_twice_from_different_tables, 2, tmp_path):
         assert (report["places"], report["misses"]) == ([1, 1], 1)
         assert "rank 1 read another table" in report["warnings"][0]
+
+
+def freeze_before_the_group_is_made(rank, join):
+    start(lambda: None, favourite=1 + rank)
+    meet()
+    tk.freeze()
+    return outcome()
+
+
+def test_ranks_with_no_group_keep_their_defaults_rather_than_each_tune_its_own():
+    for report in run_ranks(freeze_before_the_group_is_made, 2):
+        assert (report["frozen"], report["places"]) == (True, [0])
+        assert "no process group" in report["warnings"][0]
+
+
+def freeze_with_a_fault(rank, join, fault):
+    start(join, favourite=1, sync_timeout_s=10, tune_budget_s=10)
+    meet()
+    exchange._REQUEST_TIMEOUT_S = 0.2
+    connect = ranks.Membership.next_freeze
+    if (fault, rank) == ("slow store", 1):
+        ranks.Membership.next_freeze = lambda self: (time.sleep(1), connect(self))[1]
+    if (fault, rank) == ("rank 0 fails", 0):
+        current().read_table = lambda path, device: 1 / 0
+    if (fault, rank) == ("cannot build the winner", 1):
+        families.make_launcher = lambda *job: 1 / 0
+    tk.freeze()
+    dist.barrier()
+    return outcome()
+
+
+@pytest.mark.parametrize(
+    ("fault", "places", "warning"),
+    [
+        ("slow store", [1, 1], None),
+        ("rank 0 fails", [0, 0], "rank 0 failed"),
+        ("cannot build the winner", [1, None], "cannot be built"),
+    ],
+)
+def test_after_a_fault_the_digests_are_equal_exactly_if_the_configs_are(fault, places, warning):
+    first, second = run_ranks(freeze_with_a_fault, 2, fault)
+    assert first["places"] + second["places"] == places
+    assert (first["table_digest"] == second["table_digest"]) == (places[0] == places[1])
+    assert warning in second["warnings"][0] if warning else not second["warnings"]

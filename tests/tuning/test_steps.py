@@ -1,5 +1,8 @@
+import functools
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as tk
 from helpers import randn
@@ -46,7 +49,8 @@ def test_a_step_that_raises_is_not_counted_and_spoils_no_later_one():
     assert tk.report().steps == 1
 
 
-def test_optimizers_that_step_inside_backward_freeze_at_its_end(few_candidates):
+@pytest.mark.parametrize("nested", [False, True])
+def test_optimizers_that_step_inside_backward_freeze_at_its_end(nested, few_candidates):
     tk.enable(warmup_steps=2)
     weights, inside = [randn(8), randn(8)], []
     for weight in weights:
@@ -55,7 +59,11 @@ def test_optimizers_that_step_inside_backward_freeze_at_its_end(few_candidates):
             lambda _, optimizer=optimizer: (optimizer.step(), inside.append(tk.report().frozen))[0]
         )
     for _ in range(2):
-        tk.ops.layer_norm(randn(2, 8), *weights).sum().backward()
+        y = randn(2, 8)
+        for weight in weights:
+            norm = functools.partial(tk.ops.rms_norm, weight=weight)
+            y = checkpoint(norm, y, use_reentrant=True) if nested else norm(y)
+        y.sum().backward()
     assert (inside, tk.report().frozen_at_step, tk.report().tunings) == ([False] * 4, 2, 2)
 
 

@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         prog="tuned-kernels", description="Tuned Triton kernels for unmodified training scripts."
     )
     parser.add_argument("--version", action="version", version=version("tuned-kernels"))
-    commands = parser.add_subparsers(dest="name", required=True)
+    commands = parser.add_subparsers(dest="name", required=True, metavar="{launch,demo,doctor}")
     launcher = commands.add_parser(
         "launch",
         usage="%(prog)s [options] -- COMMAND...",
@@ -36,7 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         if options.name == "launch":
             if unknown and unknown[0].startswith("--"):
-                settings.load({}, {unknown[0][2:].partition("=")[0]: ""}, {}, "--")
+                flag = unknown[0].partition("=")[0]
+                nearest = settings.nearest(flag.removeprefix(settings.FLAG_PREFIX)).replace("_", "-")
+                raise settings.SettingsError(f"flag {flag} is not a setting; the nearest is --{nearest}")
             if unknown or not command:
                 launcher.error("put the command after --, as in: tuned-kernels launch -- python train.py")
             launch.run(settings.flags_from(options, "--"), command)

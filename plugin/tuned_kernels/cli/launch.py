@@ -22,11 +22,8 @@ def run(flags: Mapping[str, str], command: list[str]) -> NoReturn:
                 "TORCH_DEVICE_BACKEND_AUTOLOAD is not 1, so torch would not load the plugin: "
                 "unset it, or call tuned_kernels.enable() in the script"
             )
-        chosen = settings.load({}, flags, environment, "--")
-        environment = {
-            name: value for name, value in environment.items() if not name.startswith(settings.VARIABLE_PREFIX)
-        }
-        environment |= {settings.SWITCH_VARIABLE: "1", **settings.as_variables(chosen)}
+        settings.load({}, flags, environment, "--")
+        environment |= {settings.SWITCH_VARIABLE: "1", **settings.as_variables(flags)}
         _warn_of_another_python(command[0])
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

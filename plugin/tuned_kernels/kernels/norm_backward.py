@@ -13,7 +13,6 @@ from tuned_kernels.kernels.norm_pieces import (
     load_pairs,
     load_rows,
     load_vector,
-    multiply,
     pairs_at,
     program_pieces,
     row_sums,
@@ -29,54 +28,62 @@ from tuned_kernels.kernels.norm_pieces import (
 def _load_stored(
     inputs: tl.tuple, rows: tl.tensor, live: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr
 ) -> tl.tuple:
-    """The pieces of x, other and grad_y, in the dtypes that they are stored in."""
+    """For each piece, x, other and grad_y in the dtypes that they are stored in."""
     x, x_layout, other, other_layout, grad_y, grad_y_layout = inputs
     xs = load_rows(strided(x, x_layout, rows, first, spec), live, pieces)
     grad_ys = load_rows(strided(grad_y, grad_y_layout, rows, first, spec), live, pieces)
     others = xs
     if spec.adds or spec.gate_before or spec.gate_after:
         others = load_rows(strided(other, other_layout, rows, first, spec), live, pieces)
-    return xs, others, grad_ys
-
-
-@triton.jit
-def _forget(stored: tl.tuple, never: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """The same values, which the compiler must widen again once it knows that `never` is false.
-
-    Left alone it keeps the fp32 form of a 16-bit row across each row sum, and a wide row then spills.
-    """
-    if spec.lean and stored[0].dtype.primitive_bitwidth == 16:
-        zero = never.to(tl.int16)
-        stored = [
-            tl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r", [piece, zero], piece.dtype, True, 2)
-            for piece in stored
-        ]
+    stored = ()
+    for index in tl.static_range(len(pieces)):
+        stored += ((xs[index], others[index], grad_ys[index]),)
     return stored
 
 
 @triton.jit
-def _terms(stored: tl.tuple, weights: tl.tuple, mean: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """What was normalised, the gradient of the scaled result, and the scale. Outside the row that gradient is 0."""
-    values, upstream = widen(stored[0]), widen(stored[2])
-    if spec.centered:
-        values = [piece - mean for piece in values]
-    if spec.gate_before:
-        values = multiply(values, activate(widen(stored[1]), spec))
-    if spec.gate_after:
-        upstream = multiply(upstream, activate(widen(stored[1]), spec))
-    return values, upstream, scale_from(weights, spec)
+def _forget(piece: tl.tensor, never: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The same values, which the compiler must widen again once it knows that `never` is false.
+
+    Left alone it keeps the fp32 form of a 16-bit row across each row sum, and a wide row then spills.
+    """
+    if spec.lean and piece.dtype.primitive_bitwidth == 16:
+        piece = tl.inline_asm_elementwise(
+            "xor.b32 $0, $1, $2;", "=r,r,r", [piece, never.to(tl.int16)], piece.dtype, True, 2
+        )
+    return piece
 
 
 @triton.jit
-def _sum_terms(terms: tl.tuple, spec: tl.constexpr) -> tl.tuple:
-    """sum(g * h), and sum(g) for LayerNorm or else sum(h * h). The second sum rides on the first one's barriers,
-    so that RMSNorm gets its inverse norm for less than saving and loading it would cost."""
-    values, upstream, scale = terms
+def _terms(stored: tl.tuple, mean: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """Of one piece: what was normalised, and the gradient of the scaled result, which is 0 outside the row."""
+    values, other, upstream = widen(stored)
     if spec.centered:
-        scaled = multiply(upstream, scale)
-        return row_sums(multiply(scaled, values), scaled, spec)
-    else:
-        return row_sums(multiply(multiply(values, scale), upstream), multiply(values, values), spec)
+        values -= mean
+    if spec.gate_before:
+        values *= activate(other, spec)
+    if spec.gate_after:
+        upstream *= activate(other, spec)
+    return values, upstream
+
+
+@triton.jit
+def _sum_terms(stored: tl.tuple, weights: tl.tuple, mean: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """sum(g * h), and sum(g) for LayerNorm or else sum(h * h).
+
+    The second sum shares the first one's barriers, so RMSNorm gets its inverse norm for less than a load would cost.
+    """
+    projections, seconds = (), ()
+    for index in tl.static_range(len(stored)):
+        values, upstream = _terms(stored[index], mean, spec)
+        scale = scale_from(weights[index], spec)
+        if spec.centered:
+            projections += (upstream * scale * values,)
+            seconds += (upstream * scale,)
+        else:
+            projections += (values * scale * upstream,)  # with no product that would be kept for later
+            seconds += (values * values,)
+    return row_sums(projections, seconds, spec)
 
 
 @triton.jit
@@ -145,38 +152,37 @@ def norm_backward(
         if spec.segments > 1:
             projection, second_sum = load_pairs(pairs_at(wide_sums, rows, group, spec), live)
         else:
-            projection, second_sum = _sum_terms(_terms(stored, _forget(weights, never, spec), mean, spec), spec)
+            projection, second_sum = _sum_terms(stored, [_forget(each, never, spec) for each in weights], mean, spec)
         if not spec.centered:
             # With an eps of zero, a row past the end would add 0 * inf to the weight's gradient.
             inverse = tl.where(live, inverse_norm(second_sum, eps, spec), 0.0)
         slope = projection * inverse * (-1.0 / spec.divisor) * inverse * inverse
 
         never &= slope < 0
-        stored = [_forget(each, never, spec) for each in stored]
-        values, upstream, scale = _terms(stored, _forget(weights, never, spec), mean, spec)
-        xs, others, grad_ys = widen(stored[0]), widen(stored[1]), widen(stored[2])
         new_weight_sums, new_bias_sums = (), ()
         for index in tl.static_range(len(pieces)):
-            shrunk = upstream[index] * inverse
-            grad = values[index] * slope
+            held = [_forget(each, never, spec) for each in stored[index]]
+            x_piece, other_piece, grad_y_piece = widen(held)
+            values, upstream = _terms(held, mean, spec)
+            scale = scale_from(_forget(weights[index], never, spec), spec)
+            shrunk = upstream * inverse
+            grad = values * slope
             if spec.centered:
                 grad -= second_sum * inverse * (1.0 / spec.width)
-            grad += shrunk * scale[index]
+            grad += shrunk * scale
             if spec.adds:
-                grad += others[index]
+                grad += other_piece
                 if spec.residual_grad:
                     store_piece(dense(grad_other, rows, first, spec), live, pieces[index], grad)
             if spec.gate_before or spec.gate_after:
-                grad_gate = (
-                    grad * xs[index] if spec.gate_before else grad_ys[index] * inverse * values[index] * scale[index]
-                )
-                grad_gate *= activation_slope(others[index], spec)
+                grad_gate = grad * x_piece if spec.gate_before else grad_y_piece * inverse * values * scale
+                grad_gate *= activation_slope(other_piece, spec)
                 store_piece(dense(grad_other, rows, first, spec), live, pieces[index], grad_gate)
             if spec.gate_before:
-                grad *= activate((others[index],), spec)[0]
+                grad *= activate(other_piece, spec)
             store_piece(dense(grad_x, rows, first, spec), live, pieces[index], grad)
-            new_weight_sums += (weight_sums[index] + shrunk * values[index],)
-            new_bias_sums += (bias_sums[index] + upstream[index],)
+            new_weight_sums += (weight_sums[index] + shrunk * values,)
+            new_bias_sums += (bias_sums[index] + upstream,)
         if spec.weight_grad:
             weight_sums = new_weight_sums
         if spec.bias_grad:
@@ -222,7 +228,7 @@ def norm_backward_sums(
         pieces, first = cut_row(segment, spec)
         first += group * spec.width
         weights = load_vector(weight, first, pieces, spec.has_weight, 1.0, spec)
-        sums = _sum_terms(_terms(_load_stored(inputs, rows, live, pieces, first, spec), weights, mean, spec), spec)
+        sums = _sum_terms(_load_stored(inputs, rows, live, pieces, first, spec), weights, mean, spec)
         projection += sums[0]
         second_sum += sums[1]
     store_pairs(pairs_at(wide_sums, rows, group, spec), live, projection, second_sum)

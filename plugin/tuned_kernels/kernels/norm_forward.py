@@ -12,7 +12,6 @@ from tuned_kernels.kernels.norm_pieces import (
     load_rows,
     load_vector,
     mean_of,
-    multiply,
     pairs_at,
     program_pieces,
     row_sum,
@@ -41,10 +40,18 @@ def _load_input(
             sums += ((values[index] + others[index]).to(total.dtype.element_ty).to(tl.float32),)
         values = sums
     if spec.gate_before or spec.gate_after:
-        others = activate(others, spec)
+        others = [activate(gate, spec) for gate in others]
     if spec.gate_before:
-        values = multiply(values, others)
+        values = _multiply(values, others)
     return values, others
+
+
+@triton.jit
+def _multiply(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    products = ()
+    for index in tl.static_range(len(left)):
+        products += (left[index] * right[index],)
+    return products
 
 
 @triton.jit
@@ -96,7 +103,7 @@ def _forward_tile(
         if spec.centered:
             mean = mean_of(row_sum(values, spec), spec)
             values = _subtract_mean(values, mean, pieces)
-        inverse = inverse_norm(row_sum(multiply(values, values), spec), eps, spec)
+        inverse = inverse_norm(row_sum(_multiply(values, values), spec), eps, spec)
 
     outputs = dense(y, rows, first, spec)
     for index in tl.static_range(len(pieces)):
@@ -104,7 +111,7 @@ def _forward_tile(
             weight, bias = _load_parameters(parameters[0], parameters[1], (pieces[index],), first, spec)
         else:
             weight, bias = (weights[index],), (biases[index],)
-        result = values[index] * inverse * scale_from(weight, spec)[0]
+        result = values[index] * inverse * scale_from(weight[0], spec)
         if spec.has_bias:
             result += bias[0].to(tl.float32)
         if spec.gate_after:
@@ -181,5 +188,5 @@ def norm_forward_moments(
         values = _subtract_mean(
             _load_input(inputs, rows, live, pieces, group * spec.width + first, spec)[0], mean, pieces
         )
-        squares += row_sum(multiply(values, values), spec)
+        squares += row_sum(_multiply(values, values), spec)
     store_pairs(pairs_at(moments, rows, group, spec), live, mean, inverse_norm(squares, eps, spec))

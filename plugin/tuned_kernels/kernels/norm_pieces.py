@@ -131,20 +131,9 @@ def load_vector(
 
 
 @triton.jit
-def scale_from(weights: tl.tuple, spec: tl.constexpr) -> tl.tuple:
-    """What the normalised row is multiplied by."""
-    scale = widen(weights)
-    if spec.zero_centered:
-        scale = [piece + 1.0 for piece in scale]
-    return scale
-
-
-@triton.jit
-def multiply(left: tl.tuple, right: tl.tuple) -> tl.tuple:
-    products = ()
-    for index in tl.static_range(len(left)):
-        products += (left[index] * right[index],)
-    return products
+def scale_from(weight: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """What a piece of the normalised row is multiplied by."""
+    return weight.to(tl.float32) + 1.0 if spec.zero_centered else weight.to(tl.float32)
 
 
 @triton.jit
@@ -219,11 +208,8 @@ def _sigmoid(gate: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(gates: tl.tuple, spec: tl.constexpr) -> tl.tuple:
-    if spec.silu:
-        return [gate * _sigmoid(gate) for gate in gates]
-    else:
-        return [_sigmoid(gate) for gate in gates]
+def activate(gate: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    return gate * _sigmoid(gate) if spec.silu else _sigmoid(gate)
 
 
 @triton.jit

@@ -80,15 +80,13 @@ def launch_route(device: Device) -> str:
         return "interpreted"
     if not device.nvidia:
         return "Triton's public launch, as the direct one is for NVIDIA"
-    return (
-        "direct"
-        if triton_internals.has_direct_launch()
-        else "Triton's public launch, which is slower: this Triton has no direct one"
-    )
+    if not triton_internals.has_direct_launch():
+        return "Triton's public launch, which is slower: this Triton has no direct one"
+    return "direct"
 
 
 def _direct(compiled: Any, device: Device) -> Launch:
-    run, function, metadata = triton_internals.direct_launch(compiled)
+    run, fixed = triton_internals.direct_launch(compiled)
     index = device.place.index
     current_device, current_stream = torch_internals.cuda_accessors()
 
@@ -98,7 +96,7 @@ def _direct(compiled: Any, device: Device) -> Launch:
                 launch(grid_x, grid_y, tensors, *scalars)
             return
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        run(grid_x, grid_y, 1, current_stream(index), function, metadata, None, None, None, *addresses, *scalars, None)
+        run(grid_x, grid_y, 1, current_stream(index), *fixed, *addresses, *scalars, None)
 
     return launch
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
+from triton.backends.compiler import GPUTarget
 
 from tuned_kernels import triton_internals
 from tuned_kernels.kernels.fold import fold
@@ -64,6 +64,9 @@ def describe(place: torch.device) -> Device:
     properties = torch.cuda.get_device_properties(place)
     shared_memory = getattr(properties, "shared_memory_per_multiprocessor", 2**16)
     registers = getattr(properties, "regs_per_multiprocessor", 2**16)
-    with torch.cuda.device(place):
-        target = triton.runtime.driver.active.get_current_target()
+    # Not asked of Triton's driver: that needs a C compiler, whose absence must show as a kernel that fails to build.
+    if torch.version.hip:
+        target = GPUTarget("hip", properties.gcnArchName.partition(":")[0], properties.warp_size)
+    else:
+        target = GPUTarget("cuda", 10 * properties.major + properties.minor, 32)
     return Device(place, properties.name, properties.multi_processor_count, shared_memory, registers, target)

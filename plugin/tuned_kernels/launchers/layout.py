@@ -70,7 +70,8 @@ class RowReader:
         self._dense_only = width % vector != 0
 
     def read(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Layout]:
-        if tensor.data_ptr() % self._alignment == 0:
+        address = tensor.data_ptr()
+        if address and address % self._alignment == 0:  # autograd's tensors of zeros have no address
             if tensor.is_contiguous():
                 return tensor, self._dense
             if not self._dense_only and (layout := strided_layout(tensor.shape, tensor.stride(), self._vector)):

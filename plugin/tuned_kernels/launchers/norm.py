@@ -13,7 +13,6 @@ from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.keys import Norm, NormBackwardKey, NormConfig, NormForwardKey
 from tuned_kernels.launchers.layout import VECTOR_BYTES, RowReader, aligned, itemsize, pointer, vector_for
 
-_CONTIGUOUS = torch.contiguous_format
 _SCRATCH = ("float32", VECTOR_BYTES)
 # A tile of unaligned rows is one row, which below this width is too little work for a program.
 _NARROWEST_WITH_EDGES = 1024
@@ -70,6 +69,12 @@ def _parameter(dtype: str | None) -> tuple[str, int]:
     return dtype or "float32", VECTOR_BYTES
 
 
+def _dense_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype is dtype and tensor.is_contiguous():
+        return torch.empty_like(tensor)  # parsing the keywords takes longer than this test
+    return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
 class _NormLauncher:
     """The grid, and the extra launch that sums wide rows, which both directions have."""
 
@@ -89,8 +94,10 @@ class _NormLauncher:
 
     def _programs(self, tiles: int) -> int:
         """The fewest that need no more turns than the most would, so that the last turn is not a few stragglers'."""
+        if tiles <= self._most_programs:
+            return tiles
         turns = -(-tiles // self._most_programs)
-        return tiles if turns == 1 else -(-tiles // (turns * self._period)) * self._period
+        return -(-tiles // (turns * self._period)) * self._period
 
     def _reader(self, dtype: str | None) -> RowReader:
         return RowReader(self._row_width, dtype or "float32", self._spec.vector)
@@ -125,7 +132,7 @@ class NormForward(_NormLauncher):
         tiles = -(-rows // spec.tile_rows)
         x, x_layout = self._read_x(x)
         other, other_layout = (None, x_layout) if other is None else self._read_other(other)
-        y = torch.empty_like(x, dtype=self._y_dtype, memory_format=_CONTIGUOUS)
+        y = _dense_like(x, self._y_dtype)
         total = torch.empty_like(y, dtype=self._total_dtype) if self._total_dtype else None
         moments = (
             x.new_empty(rows * spec.groups * 2, dtype=torch.float32) if spec.centered or self._launch_wide else None
@@ -180,7 +187,7 @@ class NormBackward(_NormLauncher):
         x, x_layout = self._read_x(x)
         other, other_layout = (None, x_layout) if other is None else self._read_other(other)
         grad_y, grad_y_layout = self._read_grad_y(grad_y)
-        grad_x = torch.empty_like(x, dtype=self._x_dtype, memory_format=_CONTIGUOUS)
+        grad_x = _dense_like(x, self._x_dtype)
         grad_other = torch.empty_like(grad_x, dtype=self._other_dtype) if self._other_dtype else None
         planes = len(self._sum_dtypes)
         partials = x.new_empty(planes * programs * width, dtype=torch.float32) if planes else None

@@ -3,8 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_INTEGERS: Any = (int, np.integer, torch.SymInt)
+_NUMBERS: Any = (*_INTEGERS, float, np.floating, torch.SymFloat)
 
 
 def tensor(name: str, value: Any) -> Tensor:
@@ -30,14 +34,19 @@ def shape(name: str, value: Tensor, expected: tuple[int, ...], why: str) -> None
 
 
 def integer(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not least <= value < 2**63:
         raise ValueError(f"{name} must be at least {least} and fit 64 bits, got {value}")
 
 
+def flag(name: str, value: Any) -> None:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
 def epsilon(eps: Any) -> None:
-    if isinstance(eps, bool) or not isinstance(eps, int | float | torch.SymFloat):
+    if isinstance(eps, bool) or not isinstance(eps, _NUMBERS):
         raise TypeError(f"eps must be a number, got {eps!r}")
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps must be finite and not negative, got {eps}")

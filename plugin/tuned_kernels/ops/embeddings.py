@@ -16,6 +16,7 @@ from tuned_kernels.ops import checks, support
 from tuned_kernels.tuning.tuner import Slot, current
 
 _NO_PADDING = -1
+_MOST_ROUTED = 3072  # up to this many tokens PyTorch's backward is one launch, and ours five
 _MOST = 2**31 - 2  # rows of a table, and tokens: each takes half of a sort key
 
 
@@ -48,7 +49,7 @@ def embedding_backward_(
     ):
         raise ValueError(f"grad_weight must not overlap itself, got strides {grad_weight.stride()}")
 
-    op, first_id = "embedding_backward_", vocab_start or 0
+    op, first_id = "embedding_backward_", int(vocab_start or 0)
     reason = _obstacle(ids, grad_weight, grad_output)
     if reason is None and not _has_dense_rows(grad_weight):
         reason = "the columns of grad_weight are not adjacent"
@@ -66,8 +67,11 @@ def embedding_backward_(
         return grad_weight.add_(reference.embedding_sums(ids, grad_output, grad_weight.shape[0], first_id, padding_id))
 
 
-def serve(ids: Tensor, weight: Tensor, padding_id: int, vocab_start: int | None) -> Tensor | None:
-    """The look-up with our backward behind it; or None, counted with its reason, if the caller must do it."""
+def serve(ids: Tensor, weight: Tensor, padding_id: int, vocab_start: int | None, routed: bool = False) -> Tensor | None:
+    """The look-up with our backward behind it; or None, counted with its reason, if the caller must do it.
+
+    Only a stand-in for a stock layer is `routed`: PyTorch's backward does not keep the promises of `embedding`.
+    """
     reason = _obstacle(ids, weight)
     if reason is None and not (weight.requires_grad and torch.is_grad_enabled()):
         reason = "the table needs no gradient, and the look-up is PyTorch's in any case"
@@ -75,6 +79,8 @@ def serve(ids: Tensor, weight: Tensor, padding_id: int, vocab_start: int | None)
         slot = _slot(ids, weight.dtype, weight, vector_for(weight.shape[1], dtype_name(weight.dtype)), accumulate=False)
         if not ids.numel():
             reason = support.EMPTY
+        elif routed and ids.numel() <= _MOST_ROUTED and current().routes(slot.device):
+            reason = support.SMALL
         elif slot.launcher or current().build(slot):
             current().journal.triton_calls["embedding"] += 1
             looked_up: Tensor = _apply(weight, ids, padding_id, vocab_start, slot)
@@ -151,14 +157,15 @@ class TunedEmbedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, padding_id: int, vocab_start: int | None, slot: Slot) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.problem = (slot, weight.shape, vocab_start or 0, padding_id)
+        ctx.problem = (slot, weight.shape, int(vocab_start or 0), padding_id)
         return _look_up(ids, weight, padding_id, vocab_start)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (ids,) = ctx.saved_tensors
         slot, shape, first_id, padding_id = ctx.problem
-        reason = support.COMPILED if is_dynamo_compiling() else support.backward_obstacle(grad)
+        grad = grad if is_dynamo_compiling() else torch_internals.arrived(grad)
+        reason = support.backward_obstacle(grad)
         if reason is None and (launcher := slot.launcher or current().build(slot)):
             grad_weight = grad.new_zeros(shape)
             launcher.run(grad_weight, ids, grad, first_id, padding_id)

@@ -38,7 +38,7 @@ def _norm(
     return y
 
 
-def embedding(layer: torch.nn.Embedding, ids: Tensor) -> Tensor | None:
+def embedding(layer: torch.nn.Embedding, ids: Tensor, routed: bool = True) -> Tensor | None:
     if layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq:
         support.leave_to_torch("embedding", "the layer has max_norm, sparse or scale_grad_by_freq")
         return None
@@ -46,4 +46,4 @@ def embedding(layer: torch.nn.Embedding, ids: Tensor) -> Tensor | None:
     if padding_idx is not None and not 0 <= padding_idx < weight.shape[0]:
         support.leave_to_torch("embedding", "padding_idx was changed to lie outside the table")
         return None
-    return embeddings.serve(ids, weight, -1 if padding_idx is None else padding_idx, None)
+    return embeddings.serve(ids, weight, -1 if padding_idx is None else int(padding_idx), None, routed)

@@ -11,7 +11,7 @@ from tuned_kernels import torch_internals
 from tuned_kernels.launchers import reference
 from tuned_kernels.ops import dtensor, support
 from tuned_kernels.ops.norm_plan import UNSIGNABLE, Form, Plan, check, describe, make_plan, signature
-from tuned_kernels.torch_internals import any_autocast
+from tuned_kernels.torch_internals import any_autocast, arrived, is_in_flight
 from tuned_kernels.tuning.tuner import current
 
 
@@ -33,6 +33,8 @@ def serve(
     except (KeyError, *UNSIGNABLE):
         plan = make_plan(tuner, form, x, other, weight, bias, eps, out_dtype)
     if isinstance(plan, str):
+        if is_in_flight(x) or is_in_flight(other):
+            return serve(form, arrived(x), arrived(other), weight, bias, eps, out_dtype)
         if dtensor.runs_locally(x, other, weight, bias):
             # Ranks must not differ in whether they communicate, so a shard is never handed back.
             on_shard = functools.partial(compute, form, eps=eps, out_dtype=out_dtype)
@@ -43,7 +45,7 @@ def serve(
         if not elements:
             return support.leave_to_torch(form.op, support.EMPTY)
         if not (any_autocast() and _autocast_would_widen(form, x)):
-            tuner.journal.torch_calls[form.op, "the call is too small to pay for a launch (route: auto)"] += 1
+            tuner.journal.torch_calls[form.op, support.SMALL] += 1
             if form.kind == "rms":
                 return torch.rms_norm(x, (plan.norm.width,), weight, plan.eps)
             return torch.layer_norm(x, (plan.norm.width,), weight, bias, plan.eps)
@@ -113,9 +115,13 @@ class TunedNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor, grad_total: Tensor | None = None) -> Any:
         plan: Plan = ctx.plan
+        reason = support.backward_obstacle(grad_y) or (
+            None if grad_total is None else support.backward_obstacle(grad_total)
+        )
+        if reason and not is_dynamo_compiling() and any(map(is_in_flight, (grad_y, grad_total))):
+            return TunedNorm.backward(ctx, arrived(grad_y), arrived(grad_total))
         x, gate, weight, moments = ctx.saved_tensors
         other = gate if grad_total is None else grad_total
-        reason = support.COMPILED if is_dynamo_compiling() else support.backward_obstacle(grad_y, grad_total)
         if reason is None:
             assert plan.backward is not None
             if launcher := plan.backward.launcher or plan.tuner.build(plan.backward):

@@ -19,7 +19,7 @@ UNSIGNABLE = (AttributeError, IndexError, RuntimeError, TypeError)
 _WIDEST = 2**18
 _MOST_GROUPS = 2**15  # with the segments of wide groups, they must fit a grid's second axis
 # Below this many elements, a launch from Python costs the host more than the kernel saves the GPU.
-_SMALLEST_WORTH_A_LAUNCH = 2**22
+_SMALLEST_WORTH_A_LAUNCH = 6 * 2**20
 
 
 class Form(NamedTuple):
@@ -58,6 +58,7 @@ def check(form: Form, x: Any, other: Any, weight: Any, bias: Any, eps: Any, out_
         if not x.is_nested:
             checks.shape(name, other, x.shape, "that of x")
     checks.epsilon(eps)
+    checks.flag("zero_centered", form.zero_centered)
     if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype.is_floating_point):
         raise TypeError(f"out_dtype must be a floating-point dtype, got {out_dtype!r}")
     if form.activation not in ("silu", "sigmoid"):
@@ -81,8 +82,8 @@ def describe(
     def name(tensor: Tensor | None) -> str | None:
         return None if tensor is None else dtype_name(tensor.dtype)
 
-    width = form.group_size or x.size(-1)
-    groups = x.size(-1) // form.group_size if form.group_size else 1
+    width = int(form.group_size) if form.group_size else x.size(-1)
+    groups = x.size(-1) // width if form.group_size else 1
     total = (
         dtype_name(torch.promote_types(x.dtype, other.dtype)) if form.fusion == "add" and other is not None else None
     )
@@ -172,5 +173,5 @@ def _decide(
         backward = tuner.slot(NormBackwardKey(norm, weight_grad=needs[2], bias_grad=needs[3]), where)
     plain = norm.kind != "l2" and norm.fusion == "none" and not norm.zero_centered
     fused = plain and all(dtype in (None, norm.x) for dtype in (norm.y, norm.weight, norm.bias))
-    routed = fused and tuner.settings.route == "auto" and not where.interpreted
+    routed = fused and tuner.routes(where)
     return Plan(form.op, norm, float(eps), tuner, forward, backward, _SMALLEST_WORTH_A_LAUNCH if routed else 1)

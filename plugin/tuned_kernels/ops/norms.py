@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.launchers.keys import Activation, Fusion
+from tuned_kernels.ops import checks
 from tuned_kernels.ops.norm_call import compute
 from tuned_kernels.ops.norm_plan import Form
 
@@ -86,6 +87,7 @@ def gated_rms_norm(
 
     With `group_size`, each run of that many columns is normalised on its own. The weight spans the whole row.
     """
+    checks.flag("gate_first", gate_first)
     fusion: Fusion = "gate_before" if gate_first else "gate_after"
     y: Tensor = compute(
         Form("gated_rms_norm", "rms", zero_centered, fusion, activation, group_size),

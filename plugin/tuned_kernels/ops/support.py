@@ -12,6 +12,7 @@ from tuned_kernels.tuning.tuner import current
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 UNBUILT = "its kernel cannot be built"
 EMPTY = "the batch is empty"
+SMALL = "the call is too small to pay for a launch (route: auto)"
 COMPILED = "torch.compile fuses the plain formula (counted once for each trace)"
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -35,12 +36,14 @@ def unsupported(place: torch.device, *dtypes: torch.dtype | None) -> str | None:
     return next((f"{dtype_name(dtype)} has no kernel" for dtype in dtypes if dtype and dtype not in FLOATS), None)
 
 
-def backward_obstacle(*gradients: torch.Tensor | None) -> str | None:
+def backward_obstacle(gradient: torch.Tensor) -> str | None:
+    if torch.compiler.is_dynamo_compiling():
+        return COMPILED
     if torch.is_grad_enabled():
         return "a backward is itself differentiated"
-    if obstacle(*gradients) or any(torch_internals.is_batched(each) for each in gradients if each is not None):
+    if type(gradient) not in PLAIN or not torch_internals.has_storage(gradient):
         return "a backward got a gradient that is not a plain tensor"
-    return None
+    return torch_internals.interception()
 
 
 def leave_to_torch(op: str, reason: str) -> None:

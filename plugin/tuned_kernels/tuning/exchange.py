@@ -4,6 +4,7 @@ A store, unlike a collective, can time out without poisoning the group. The firs
 """
 
 import contextlib
+import time
 from datetime import timedelta
 
 import msgspec
@@ -39,10 +40,16 @@ class Outcome(msgspec.Struct):
 class Exchange:
     """One freeze's traffic. Each method raises, within its time, if the store is lost."""
 
-    def __init__(self, membership: ranks.Membership) -> None:
+    def __init__(self, membership: ranks.Membership, patience_s: float) -> None:
         self._position = membership.position
-        self._request_s = min(_REQUEST_TIMEOUT_S + self._position.world_size / 100, membership.group_timeout_s / 4)
+        self._deadline = time.monotonic() + patience_s
+        self._least_s = min(_REQUEST_TIMEOUT_S + self._position.world_size / 100, membership.group_timeout_s / 8)
         self._store = ranks.within(self._request_s, membership.next_freeze)
+
+    @property
+    def _request_s(self) -> float:
+        """A rank that took a slow store for a lost one would miss what the others adopt."""
+        return max(self._deadline - time.monotonic(), self._least_s)
 
     def post(self, post: Post) -> None:
         ranks.within(self._request_s, lambda: self._store.set(f"post/{self._position.rank}", _encode(post)))
@@ -61,7 +68,7 @@ class Exchange:
                     posts[value] = msgspec.json.decode(value, type=Post)
             return [posts.get(values.get(name)) for name in names]
 
-        return ranks.within(timeout_s + self._request_s, collect)
+        return ranks.within(max(timeout_s + self._least_s, self._request_s), collect)
 
     def outcome(self, timeout_s: float) -> Outcome | None:
         """What has been published, or is published in time."""
@@ -70,7 +77,7 @@ class Exchange:
             ready = self._wait(["outcome"], timeout_s) if timeout_s else self._store.check(["outcome"])
             return msgspec.json.decode(self._store.get("outcome"), type=Outcome) if ready else None
 
-        return ranks.within(timeout_s + self._request_s, outcome)
+        return ranks.within(max(timeout_s + self._least_s, self._request_s), outcome)
 
     def publish(self, outcome: Outcome) -> Outcome:
         """Returns the outcome that was first, which need not be this one."""
@@ -81,9 +88,9 @@ class Exchange:
         """Rank 0 may host the store, and its script may end next: it waits until the others have their copy."""
         names = [f"done/{rank}" for rank in range(self._position.world_size)]
         with contextlib.suppress(RuntimeError, TimeoutError):
-            ranks.within(self._request_s, lambda: self._store.set(names[self._position.rank], ""))
+            ranks.within(self._least_s, lambda: self._store.set(names[self._position.rank], ""))
             if self._position.rank == 0 and timeout_s:
-                ranks.within(timeout_s + self._request_s, lambda: self._wait(names, timeout_s))
+                ranks.within(timeout_s + self._least_s, lambda: self._wait(names, timeout_s))
 
     def _wait(self, names: list[str], timeout_s: float) -> bool:
         try:

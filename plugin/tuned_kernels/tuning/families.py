@@ -1,5 +1,6 @@
 """For each kind of key: its launcher and its configs."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -11,7 +12,6 @@ from typing import Any
 import msgspec
 import triton
 
-from tuned_kernels import kernels
 from tuned_kernels.launchers.build import Variant, compile_variant, is_compiled
 from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.embedding import EmbeddingBackward
@@ -41,8 +41,11 @@ def platform(device: Device) -> Platform:
 
 @functools.cache
 def _source_hash() -> str:
-    """Of the kernels, and of the rules that name their configs."""
-    files = [*sorted(Path(kernels.__file__).parent.glob("*.py")), *sorted(Path(__file__).parent.glob("*_configs.py"))]
+    """Of the kernels, their launchers, and the rules that name their configs."""
+    package = Path(__file__).parents[1]
+    files = sorted(
+        file for glob in ("kernels/*.py", "launchers/*.py", "tuning/*_configs.py") for file in package.glob(glob)
+    )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
@@ -64,6 +67,7 @@ def compile_together(wanted: Iterable[tuple[Key, Config, Device]], timeout_s: fl
     jobs = dict.fromkeys((variant, job[2]) for job in wanted for variant in variants(*job))
     missing = [job for job in jobs if not is_compiled(*job)]
     if len(missing) > 1:
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
+        threads = min(len(os.sched_getaffinity(0)), 16)
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:  # there may be no thread to be had
             wait([pool.submit(compile_variant, *job) for job in missing], timeout_s)
             pool.shutdown(cancel_futures=True)

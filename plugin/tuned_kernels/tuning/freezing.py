@@ -29,9 +29,7 @@ def freeze(tuner: Tuner, step: int) -> None:
         tuner.build_all()  # first, so that a kernel that only this rank cannot build is known to all
         post = _post(tuner)
         outcome = Outcome(_merge([*outcome.choices, *post.choices]))
-        outcome = (
-            _agree(tuner, post, outcome) if ranks.in_group() else _decide(tuner, [post], tuner.settings.tune_budget_s)
-        )
+        outcome = _agree(tuner, post, outcome)
     except StrictError:
         raise
     except Exception as error:
@@ -48,22 +46,29 @@ def freeze(tuner: Tuner, step: int) -> None:
 
 
 def _agree(tuner: Tuner, post: Post, no_change: Outcome) -> Outcome:
-    membership = ranks.membership()
-    position, settings = membership.position, tuner.settings
+    position, settings = ranks.position(), tuner.settings
     if position.world_size == 1:
         return _decide(tuner, [post], settings.tune_budget_s)
+    if not ranks.in_group():
+        warning = f"there are {position.world_size} ranks and no process group to agree through, so nothing is tuned"
+        return Outcome(no_change.choices, [warning])
+    membership = ranks.membership()
     patience_s = settings.sync_timeout_s + settings.tune_budget_s
     margin_s = min(2 + patience_s / 2, _LONGEST_MARGIN_S)
     # Some ranks may be waiting in a collective meanwhile, which must not time out.
     share = min(membership.group_timeout_s / 2 / (patience_s + margin_s), 1)
     wait_s = (patience_s + margin_s) * share
 
-    exchange = Exchange(membership)
+    exchange = Exchange(membership, wait_s)
     exchange.post(post)
     outcome = exchange.outcome(0 if position.rank == 0 else wait_s)
     if outcome is None and position.rank == 0:
         posts = exchange.collect(settings.sync_timeout_s * share)
-        outcome = exchange.publish(_decide(tuner, posts, settings.tune_budget_s * share))
+        decision = Outcome(no_change.choices, ["rank 0 failed while it tuned, so nothing is tuned"])
+        try:
+            decision = _decide(tuner, posts, settings.tune_budget_s * share)
+        finally:
+            outcome = exchange.publish(decision)  # in any case, so that nobody waits in vain
     elif outcome is None:
         warning = f"rank {position.rank} had no table from rank 0 in {wait_s:.0f} s, so nothing is tuned"
         outcome = exchange.publish(Outcome(no_change.choices, [warning]))
@@ -175,7 +180,6 @@ def _look_up_or_tune(
 def _adopt(tuner: Tuner, choices: list[Choice]) -> None:
     """Switch to the outcome, and compile all of it: a key that another rank met may come here later."""
     tuner.choices = {(choice.platform, choice.key): choice.config for choice in choices}
-    tuner.digest = _digest(choices)
     for device in {slot.device for slot in tuner.slots.values()}:
         for choice in choices:
             if choice.platform == families.platform(device):
@@ -187,6 +191,11 @@ def _adopt(tuner: Tuner, choices: list[Choice]) -> None:
         if slot.config is not None and slot.config != config:
             slot.config, slot.launcher = config, None
     tuner.build_all()
+    # A rank that cannot build what it adopted no longer agrees with the others, and its digest must show that.
+    unbuilt = [
+        Choice(families.platform(slot.device), slot.key, None) for slot in tuner.slots.values() if not slot.config
+    ]
+    tuner.digest = _digest(_merge([*choices, *unbuilt]))
 
 
 def _digest(items: Iterable[object]) -> str:

@@ -97,7 +97,7 @@ def backward_configs(key: NormBackwardKey, device: Device) -> list[NormConfig]:
             continue
         schedules = _schedules(key, tile, device)
         # Where rows are large, loads that are not pipelined can be the quickest on a card with slower memory.
-        unpipelined = [config for config in schedules if config.stages == 1 and not configs]
+        unpipelined = [config for config in schedules if config.stages == 1 and (not configs or config.lean)]
         configs += [config for config in schedules if config.stages > 1][:3] + unpipelined[:1]
     return configs or [_segment(norm).config(device, programs, 1, False) for programs in (2, 4)]
 

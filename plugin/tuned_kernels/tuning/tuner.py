@@ -46,6 +46,10 @@ class Tuner:
         self.journal.strict = settings.strict
         self.plans.clear()
 
+    def routes(self, device: Device) -> bool:
+        """Whether small calls go to PyTorch. The interpreter is there to run the kernels, so it takes them all."""
+        return self.settings.route == "auto" and not device.interpreted
+
     def slot(self, key: Key, device: Device) -> Slot:
         """Meet a key. This looks a config up, and neither tunes nor compiles."""
         with self._lock:

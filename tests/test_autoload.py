@@ -82,7 +82,7 @@ FORKED_RANK = """
 import json, multiprocessing, torch, tuned_kernels as tk
 
 def normalize(batch):
-    return torch.nn.LayerNorm(1)(torch.ones(1))
+    return torch.nn.LayerNorm(1)(torch.ones(1)).tolist()
 
 def rank():
     for _ in range(5):

@@ -114,7 +114,7 @@ def qwen3() -> Rows:
     freeze_peak = warm_up(step, draw(512, 2048))
     for tokens in (512, 2048, 4096, 8192, 16384):
         ids = draw(tokens, 2048)
-        row = take_turns({name: (forwards, lambda ids=ids: step(ids)) for name, forwards in variants.items()}, 10)
+        row = take_turns({name: (forwards, lambda ids=ids: step(ids)) for name, forwards in variants.items()}, 8)
         yield {
             "model": "Qwen3-0.6B",
             "tokens": tokens,

@@ -43,7 +43,7 @@ def embedding(layer: torch.nn.Embedding, ids: Tensor, routed: bool = True) -> Te
         support.leave_to_torch("embedding", "the layer has max_norm, sparse or scale_grad_by_freq")
         return None
     weight, padding_idx = layer.weight, layer.padding_idx
-    if padding_idx is not None and not 0 <= padding_idx < weight.shape[0]:
-        support.leave_to_torch("embedding", "padding_idx was changed to lie outside the table")
+    if padding_idx is not None and padding_idx < 0:
+        support.leave_to_torch("embedding", "padding_idx was made negative after the layer was built")
         return None
     return embeddings.serve(ids, weight, -1 if padding_idx is None else int(padding_idx), None, routed)

@@ -58,12 +58,16 @@ class Problem:
         """Forward and backward microseconds, once the results are known to be right."""
         for index, pair in enumerate(zip(self._results(norm, *self._sets[0]), self._exact, strict=True)):
             check(f"result {index}", *pair, self._tolerance)
-        forward = gpu_us([functools.partial(norm, *operands) for operands, _ in self._sets])
+        return [self.forward_us(norm), self.backward_us(norm)]
+
+    def forward_us(self, norm: Callable[..., Any]) -> float:
+        return gpu_us([functools.partial(norm, *operands) for operands, _ in self._sets])
+
+    def backward_us(self, norm: Callable[..., Any]) -> float:
         grad = functools.partial(torch.autograd.grad, retain_graph=True)
-        return [
-            forward,
-            gpu_us([functools.partial(grad, norm(*operands), operands, upstream) for operands, upstream in self._sets]),
-        ]
+        return gpu_us(
+            [functools.partial(grad, norm(*operands), operands, upstream) for operands, upstream in self._sets]
+        )
 
 
 def measure(suite: str, case: Case) -> dict[str, Any]:
@@ -88,11 +92,11 @@ def measure(suite: str, case: Case) -> dict[str, Any]:
 
 def _best_candidates(problem: Problem, case: Case) -> list[float]:
     best = []
-    for direction, slot in enumerate(current().slots.values()):
+    for time_us, slot in zip((problem.forward_us, problem.backward_us), current().slots.values(), strict=True):
         times = []
         for config in families.candidates(slot.key, slot.device):
             slot.config, slot.launcher = config, None
-            times.append(problem.measure(case.ours)[direction])
+            times.append(time_us(case.ours))
         best.append(min(times))
     return best
 

@@ -1,0 +1,155 @@
+"""Draw the plots of docs/performance.md and fill its tables in, from the JSON files in docs/figures."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import matplotlib.pyplot as plt
+from matplotlib.ticker import ScalarFormatter
+
+DOCS = Path(__file__).parents[2] / "docs"
+PEERS = ("PyTorch", "torch.compile", "Liger", "fla", "cuDNN")
+NAMES = {"rms": "RMSNorm", "layer": "LayerNorm", "l2": "L2Norm", "add": "add + RMSNorm", "gated": "gated RMSNorm"}
+STEP_VARIANTS = ("ours", "stock", "F.rms_norm", "Liger", "no norms")
+DISTRIBUTIONS = ("uniform", "Zipf", "half padding", "one id")
+
+
+def load(name: str, suite: str | None = None) -> list[dict[str, Any]]:
+    rows = json.loads((DOCS / "figures" / f"{name}.json").read_text())["rows"]
+    return [row for row in rows if row.get("suite") == suite]
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    header = list(header)
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def joined(values: Iterable[float], digits: int = 0) -> str:
+    return "/".join(f"{value:.{digits}f}" for value in values)
+
+
+def lead(row: dict[str, Any], peers: Iterable[str] = PEERS) -> float:
+    """The fastest peer's time over ours, forward plus backward."""
+    return min(sum(row["us"][peer]) for peer in peers if peer in row["us"]) / sum(row["us"]["ours"])
+
+
+def norms() -> str:
+    columns = ("copy", "ours", "default", *PEERS)
+    rows = [
+        [
+            f"{NAMES[row['op']]} {row['rows']}×{row['width']}{' fp32' if row['dtype'] == 'float32' else ''}",
+            *(joined(row["us"].get(column, ())) for column in columns),
+            f"{lead(row):.2f}",
+        ]
+        for row in load("norms", "peers")
+    ]
+    return table(("shape", *columns, "lead"), rows)
+
+
+def norm_means() -> str:
+    def means(op: str) -> list[str]:
+        rows = [row for row in load("norms", "peers") if row["op"] == op]
+        return [f"{geometric_mean(lead(row, peers) for row in rows):.2f}" for peers in (["PyTorch"], ["Liger"], PEERS)]
+
+    return table(
+        ("times as fast as", "PyTorch", "Liger", "each shape's fastest peer"),
+        ([NAMES[op], *means(op)] for op in ("rms", "layer")),
+    )
+
+
+def norm_limits() -> str:
+    def worst(label: str, rows: list[dict[str, Any]], base: str = "copy") -> list[str]:
+        ratios = [[row["us"]["ours"][direction] / row["us"][base][direction] for row in rows] for direction in (0, 1)]
+        return [label, *(f"{min(each):.2f} to {max(each):.2f}" for each in ratios)]
+
+    rows = [
+        worst(f"{NAMES[op]}, widths {least} to {most}, over the copy", chosen)
+        for op in ("rms", "layer")
+        for least, most in ((64, 8192), (12288, 16384), (32768, 131072))
+        if (chosen := [row for row in load("norms", "widths") if row["op"] == op and least <= row["width"] <= most])
+    ]
+    rows.append(worst("fp32 LayerNorm, each width from 8170 to 8192, over the copy", load("norms", "ragged")))
+    rows.append(
+        worst("width 4096, 4096 to 131,072 tokens, over the best candidate", load("norms", "tokens"), "best candidate")
+    )
+    return table(("our time", "forward", "backward"), rows)
+
+
+def embedding(field: str, columns: tuple[str, ...]) -> str:
+    measured = {(tuple(row["shape"]), row["ids"]): row[field] for row in load("embedding", "peers")}
+
+    def cell(shape: tuple[int, ...], column: str) -> str:
+        return (
+            joined(measured[shape, ids][column] for ids in DISTRIBUTIONS if column in measured[shape, ids])
+            or "declines"
+        )
+
+    shapes = dict.fromkeys(shape for shape, _ in measured)
+    return table(
+        ("table, tokens", *columns),
+        (["{}×{}, {}".format(*shape), *(cell(shape, column) for column in columns)] for shape in shapes),
+    )
+
+
+def steps() -> str:
+    rows = [
+        [
+            row["model"],
+            row["tokens"],
+            *(f"{row['ms'][name]:.1f}" if name in row["ms"] else "" for name in STEP_VARIANTS),
+        ]
+        for row in (*load("steps", "qwen3"), *load("steps", "fused"))
+    ]
+    return table(("model", "tokens", *STEP_VARIANTS), rows)
+
+
+def plot_bandwidth() -> None:
+    figure, panels = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
+    for direction, (panel, title) in enumerate(zip(panels, ("forward", "backward"), strict=True)):
+        for label, name, ops in (
+            ("device copy", "copy", ("rms", "layer")),
+            ("RMSNorm", "ours", ("rms",)),
+            ("LayerNorm", "ours", ("layer",)),
+        ):
+            rows = sorted((row for row in load("norms", "widths") if row["op"] in ops), key=lambda row: row["width"])
+            speeds = [row["moved_bytes"][direction] / row["us"][name][direction] / 1e6 for row in rows]
+            panel.semilogx([row["width"] for row in rows], speeds, "." if name == "copy" else ".-", base=2, label=label)
+        panel.set(title=title, xlabel="width", ylim=(0, 4.5))
+    panels[0].set_ylabel("TB/s")
+    panels[0].legend()
+    figure.savefig(DOCS / "figures" / "bandwidth.png")
+
+
+def plot_steps() -> None:
+    figure, panel = plt.subplots(figsize=(6, 3.6), layout="constrained")
+    rows = load("steps", "qwen3")
+    for name in STEP_VARIANTS:
+        panel.semilogx([row["tokens"] for row in rows], [row["ms"][name] for row in rows], ".-", base=2, label=name)
+    panel.set(title="Qwen3-0.6B", xlabel="tokens", ylabel="ms for a step", ylim=(0, None))
+    panel.xaxis.set_major_formatter(ScalarFormatter())
+    panel.legend()
+    figure.savefig(DOCS / "figures" / "steps.png")
+
+
+def main() -> None:
+    plot_bandwidth()
+    plot_steps()
+    tables = {
+        "steps": steps(),
+        "norm means": norm_means(),
+        "norms": norms(),
+        "norm limits": norm_limits(),
+        "main_grad": embedding("main_grad_us", ("floor", "ours", "stock Megatron", "Megatron fused", "index_add_")),
+        "dense": embedding("dense_us", ("ours", "PyTorch")),
+    }
+    page = DOCS / "performance.md"
+    page.write_text(
+        re.sub(r"(<!-- table: (.+) -->\n)(?:\|.*\n)*", lambda mark: f"{mark[1]}{tables[mark[2]]}\n", page.read_text())
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,5 @@
 """The public functions, and the state of the plugin in this process."""
 
-import argparse
 import atexit
 import fnmatch
 import importlib
@@ -87,6 +86,10 @@ def enable(config: str | os.PathLike[str] | None = None, **settings: Any) -> Non
 
 def enable_with_flags(flags: Mapping[str, Any]) -> None:
     _session.enable({}, flags)
+
+
+def is_enabled() -> bool:
+    return _session.enabled
 
 
 def disable() -> None:
@@ -179,38 +182,6 @@ def register_patch(name: str, target: str, make: Callable[[Any], Any]) -> None:
     if not _session.enabled:
         importlib.import_module(_PATCH_PACKAGE)  # so that a clash with a built-in patch is this call's error
     _session.patches.register(name, target, make)
-
-
-class _Flag(settings.Flag):
-    """Takes effect as it is parsed, so that the script has nothing more to call."""
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: Any,
-        option_string: str | None = None,
-    ) -> None:
-        super().__call__(parser, namespace, True if self.nargs == 0 else values)
-        if _session.enabled or namespace.use_tuned_kernels:
-            try:
-                enable_with_flags(settings.flags_from(namespace, settings.FLAG_PREFIX))
-            except settings.SettingsError as error:
-                parser.error(str(error))
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add `--use-tuned-kernels` and a `--tuned-kernels-*` flag for each setting. Parsing them turns the plugin on."""
-    group = parser.add_argument_group("tuned kernels")
-    group.add_argument(
-        settings.SWITCH_FLAG,
-        action=_Flag,
-        nargs=0,
-        default=False,
-        help="run norms and the embedding backward on tuned Triton kernels",
-    )
-    settings.add_flags(group, settings.FLAG_PREFIX, _Flag)
-    return parser
 
 
 def _write_report(tuner: Tuner) -> None:

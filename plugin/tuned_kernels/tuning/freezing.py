@@ -5,15 +5,10 @@ import time
 from collections.abc import Iterable
 
 import msgspec
-import torch
 
 from tuned_kernels.journal import StrictError, summarize
-from tuned_kernels.launchers import device as devices
-from tuned_kernels.launchers.device import Device
-from tuned_kernels.launchers.keys import Config, Key
-from tuned_kernels.tuning import families, ranks, search, table
+from tuned_kernels.tuning import decision, families, ranks
 from tuned_kernels.tuning.exchange import MOST_KEYS, Choice, Exchange, Outcome, Post
-from tuned_kernels.tuning.families import Platform
 from tuned_kernels.tuning.tuner import Tuner
 
 _LONGEST_MARGIN_S = 30  # for the compile that is under way when the budget ends, the table and the store
@@ -28,7 +23,7 @@ def freeze(tuner: Tuner, step: int) -> None:
     try:
         tuner.build_all()  # first, so that a kernel that only this rank cannot build is known to all
         post = _post(tuner)
-        outcome = Outcome(_merge([*outcome.choices, *post.choices]))
+        outcome = Outcome(decision.merge([*outcome.choices, *post.choices]))
         outcome = _agree(tuner, post, outcome)
     except StrictError:
         raise
@@ -48,7 +43,7 @@ def freeze(tuner: Tuner, step: int) -> None:
 def _agree(tuner: Tuner, post: Post, no_change: Outcome) -> Outcome:
     position, settings = ranks.position(), tuner.settings
     if position.world_size == 1:
-        return _decide(tuner, [post], settings.tune_budget_s)
+        return decision.decide(tuner, [post], settings.tune_budget_s)
     if not ranks.in_group():
         warning = f"there are {position.world_size} ranks and no process group to agree through, so nothing is tuned"
         return Outcome(no_change.choices, [warning])
@@ -64,11 +59,11 @@ def _agree(tuner: Tuner, post: Post, no_change: Outcome) -> Outcome:
     outcome = exchange.outcome(0 if position.rank == 0 else wait_s)
     if outcome is None and position.rank == 0:
         posts = exchange.collect(settings.sync_timeout_s * share)
-        decision = Outcome(no_change.choices, ["rank 0 failed while it tuned, so nothing is tuned"])
+        proposal = Outcome(no_change.choices, ["rank 0 failed while it tuned, so nothing is tuned"])
         try:
-            decision = _decide(tuner, posts, settings.tune_budget_s * share)
+            proposal = decision.decide(tuner, posts, settings.tune_budget_s * share)
         finally:
-            outcome = exchange.publish(decision)  # in any case, so that nobody waits in vain
+            outcome = exchange.publish(proposal)  # in any case, so that nobody waits in vain
     elif outcome is None:
         warning = f"rank {position.rank} had no table from rank 0 in {wait_s:.0f} s, so nothing is tuned"
         outcome = exchange.publish(Outcome(no_change.choices, [warning]))
@@ -80,101 +75,6 @@ def _post(tuner: Tuner) -> Post:
     slots = list(tuner.slots.values())[:MOST_KEYS]
     named = {device.name: _digest(tuner.named_table(device).items()) for device in {slot.device for slot in slots}}
     return Post([Choice(families.platform(slot.device), slot.key, slot.config) for slot in slots], named)
-
-
-def _merge(choices: Iterable[Choice]) -> list[Choice]:
-    """The first choice for each key; but a key that some rank cannot run goes to PyTorch on all."""
-    merged: dict[tuple[Platform, Key], Choice] = {}
-    for choice in choices:
-        if choice.config is None or (choice.platform, choice.key) not in merged:
-            merged[choice.platform, choice.key] = choice
-    return list(merged.values())[:MOST_KEYS]
-
-
-def _decide(tuner: Tuner, posts: list[Post | None], budget_s: float) -> Outcome:
-    """Rank 0's part."""
-    present = [post for post in posts if post is not None]
-    earlier = [Choice(*place, config) for place, config in tuner.choices.items()]
-    choices = _merge([*earlier, *(choice for post in present for choice in post.choices)])
-    warnings = _disagreements(posts)
-    if choices and (device := _tuning_device(tuner)):
-        here = families.platform(device)
-        keys = [
-            each.key
-            for each in choices
-            if each.platform == here and each.config and (here, each.key) not in tuner.choices
-        ]
-        found = _look_up_or_tune(tuner, keys, device, time.monotonic() + budget_s, warnings)
-        choices = [
-            Choice(here, each.key, found[each.key]) if each.platform == here and each.key in found else each
-            for each in choices
-        ]
-    unable = [rank for rank, post in enumerate(posts) if post and any(each.config is None for each in post.choices)]
-    if unable and unable[0] != 0:  # each of them has warned in its own log
-        tuner.journal.warn(f"{_name_ranks(unable)} cannot build a kernel, so PyTorch takes its calls on every rank")
-    return Outcome(choices, warnings)
-
-
-def _disagreements(posts: list[Post | None]) -> list[str]:
-    warnings = []
-    if missing := [rank for rank, post in enumerate(posts) if post is None]:
-        warnings.append(
-            f"no keys came from {_name_ranks(missing)} in time: keys that only they met keep their defaults"
-        )
-    first: dict[str, str] = {}
-    differing = [
-        rank
-        for rank, post in enumerate(posts)
-        if post and any(first.setdefault(name, digest) != digest for name, digest in post.named_table.items())
-    ]
-    if differing:
-        warnings.append(
-            f"{_name_ranks(differing)} read another table than the lowest rank, "
-            "so the warm-up ran on different configs: put the table on shared storage"
-        )
-    return warnings
-
-
-def _name_ranks(numbers: list[int]) -> str:
-    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
-    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers[:8]))}{more}"
-
-
-def _tuning_device(tuner: Tuner) -> Device | None:
-    """Rank 0 may hold no swapped layer, and still tunes for the others."""
-    return next(iter(tuner.slots.values())).device if tuner.slots else devices.current()
-
-
-def _look_up_or_tune(
-    tuner: Tuner, keys: list[Key], device: Device, deadline: float, warnings: list[str]
-) -> dict[Key, Config | None]:
-    if torch.are_deterministic_algorithms_enabled():
-        return {key: tuner.config_for(key, device) for key in keys}  # a timing differs from run to run
-    path = table.location(tuner.settings)
-    saved = tuner.read_table(path, device) if keys else {}
-    found: dict[Key, Config | None] = {key: saved[key] for key in keys if saved and key in saved}
-    tuned: dict[Key, Config] = {}
-    problems = []
-    for key in (key for key in keys if key not in found):
-        try:
-            if config := search.tune(key, device, deadline):
-                tuned[key] = config
-                tuner.journal.tunings += 1
-            else:
-                problems.append("tune_budget_s ran out")
-        except search.NoCandidateError as error:
-            found[key] = None
-            tuner.journal.warn(f"PyTorch takes the calls of {key}: {error}")
-        except Exception as error:
-            problems.append(summarize(error))
-    if problems and tuner.settings.tune_budget_s:
-        warnings.append(f"{len(problems)} of {len(keys)} keys keep their defaults: {problems[0]}")
-    if path and tuned and saved is not None:
-        try:
-            table.add(path, device, tuned)
-        except table.TableError as error:
-            tuner.journal.warn(f"the table {path} cannot be written, so the next run tunes again: {error}")
-    return found | tuned
 
 
 def _adopt(tuner: Tuner, choices: list[Choice]) -> None:
@@ -195,7 +95,7 @@ def _adopt(tuner: Tuner, choices: list[Choice]) -> None:
     unbuilt = [
         Choice(families.platform(slot.device), slot.key, None) for slot in tuner.slots.values() if not slot.config
     ]
-    tuner.digest = _digest(_merge([*choices, *unbuilt]))
+    tuner.digest = _digest(decision.merge([*choices, *unbuilt]))
 
 
 def _digest(items: Iterable[object]) -> str:

@@ -72,11 +72,12 @@ def sequence_parallel(rank, join):
             x, upstream = (distribute_tensor(each.detach(), mesh, [placement]) for each in (whole, upstream))
             with CommDebugMode() as traffic:
                 y = layer.forward(x.requires_grad_())
-                y.backward(upstream)
+                # Not into `x.grad`: for uneven shards, torch 2.11 gathers when it stores a leaf's gradient.
+                grad_x, grad_weight = torch.autograd.grad(y, (x, layer.weight), upstream)
             assert (traffic.get_total_counts(), y.placements, y.shape) == (0, (placement,), whole.shape)
-            grads.append(layer.weight.grad.full_tensor().tolist())
+            grads.append(grad_weight.full_tensor().tolist())
             torch.testing.assert_close(torch.tensor(grads[-1]), exact.weight.grad.float(), rtol=1e-4, atol=1e-4)
-            torch.testing.assert_close(x.grad.full_tensor(), whole.grad, rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(grad_x.full_tensor(), whole.grad, rtol=1e-4, atol=1e-4)
 
     layer(torch.randn(2, 3, 16)).sum().backward()  # as SequenceParallel's own hooks call it
     calls = tk.report().calls["layer_norm"]["triton"]

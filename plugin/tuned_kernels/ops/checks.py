@@ -18,9 +18,10 @@ def tensor(name: str, value: Any) -> Tensor:
 
 
 def floating(name: str, value: Any) -> Tensor:
-    if not tensor(name, value).dtype.is_floating_point:
-        raise TypeError(f"{name} must have a floating-point dtype, got {value.dtype}")
-    return tensor(name, value)
+    checked = tensor(name, value)
+    if not checked.dtype.is_floating_point:
+        raise TypeError(f"{name} must have a floating-point dtype, got {checked.dtype}")
+    return checked
 
 
 def same_device(name: str, value: Tensor, reference_name: str, reference: Tensor) -> None:

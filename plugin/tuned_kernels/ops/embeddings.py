@@ -15,7 +15,7 @@ from tuned_kernels.launchers.layout import dtype_name, vector_for
 from tuned_kernels.ops import checks, support
 from tuned_kernels.tuning.tuner import Slot, current
 
-_NO_PADDING = -1
+NO_PADDING = -1
 _MOST_ROUTED = 3072  # up to this many tokens PyTorch's backward is one launch, and ours five
 _MOST = 2**31 - 2  # rows of a table, and tokens: each takes half of a sort key
 
@@ -99,7 +99,7 @@ def _check(name: str, table: Any, ids: Any, padding_idx: Any, vocab_start: Any) 
     if vocab_start is not None:
         checks.integer("vocab_start", vocab_start, 0)
     if padding_idx is None:
-        return _NO_PADDING
+        return NO_PADDING
     rows = table.shape[0]
     checks.integer("padding_idx", padding_idx, -rows if vocab_start is None else 0)
     if vocab_start is None and padding_idx >= rows:
@@ -146,7 +146,7 @@ def _look_up(ids: Tensor, weight: Tensor, padding_id: int, vocab_start: int | No
     if not width or (not rows and vocab_start is not None):
         return weight.sum(0).expand(*ids.shape, width).clone()
     if vocab_start is None:
-        return F.embedding(ids, weight, None if padding_id == _NO_PADDING else padding_id)
+        return F.embedding(ids, weight, None if padding_id == NO_PADDING else padding_id)
     local = ids.long() - vocab_start
     foreign = (ids < 0) | (local < 0) | (local >= rows)
     padding_row = padding_id - vocab_start if 0 <= padding_id - vocab_start < rows else None

@@ -46,4 +46,5 @@ def embedding(layer: torch.nn.Embedding, ids: Tensor, routed: bool = True) -> Te
     if padding_idx is not None and padding_idx < 0:
         support.leave_to_torch("embedding", "padding_idx was made negative after the layer was built")
         return None
-    return embeddings.serve(ids, weight, -1 if padding_idx is None else int(padding_idx), None, routed)
+    padding_id = embeddings.NO_PADDING if padding_idx is None else int(padding_idx)
+    return embeddings.serve(ids, weight, padding_id, None, routed)

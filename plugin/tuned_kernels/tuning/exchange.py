@@ -44,15 +44,17 @@ class Exchange:
         self._position = membership.position
         self._deadline = time.monotonic() + patience_s
         self._least_s = min(_REQUEST_TIMEOUT_S + self._position.world_size / 100, membership.group_timeout_s / 8)
-        self._store = ranks.within(self._request_s, membership.next_freeze)
+        self._store = ranks.within(self._request_s(), membership.next_freeze)
 
-    @property
-    def _request_s(self) -> float:
-        """A rank that took a slow store for a lost one would miss what the others adopt."""
-        return max(self._deadline - time.monotonic(), self._least_s)
+    def _request_s(self, wait_s: float = 0) -> float:
+        """How long a request that waits `wait_s` in the store may take.
+
+        A rank that took a slow store for a lost one would miss what the others adopt.
+        """
+        return max(self._deadline - time.monotonic(), wait_s + self._least_s)
 
     def post(self, post: Post) -> None:
-        ranks.within(self._request_s, lambda: self._store.set(f"post/{self._position.rank}", _encode(post)))
+        ranks.within(self._request_s(), lambda: self._store.set(f"post/{self._position.rank}", _encode(post)))
 
     def collect(self, timeout_s: float) -> list[Post | None]:
         """Each rank's post, or None if it is late, or runs a release whose keys this one cannot read."""
@@ -68,7 +70,7 @@ class Exchange:
                     posts[value] = msgspec.json.decode(value, type=Post)
             return [posts.get(values.get(name)) for name in names]
 
-        return ranks.within(max(timeout_s + self._least_s, self._request_s), collect)
+        return ranks.within(self._request_s(timeout_s), collect)
 
     def outcome(self, timeout_s: float) -> Outcome | None:
         """What has been published, or is published in time."""
@@ -77,11 +79,11 @@ class Exchange:
             ready = self._wait(["outcome"], timeout_s) if timeout_s else self._store.check(["outcome"])
             return msgspec.json.decode(self._store.get("outcome"), type=Outcome) if ready else None
 
-        return ranks.within(max(timeout_s + self._least_s, self._request_s), outcome)
+        return ranks.within(self._request_s(timeout_s), outcome)
 
     def publish(self, outcome: Outcome) -> Outcome:
         """Returns the outcome that was first, which need not be this one."""
-        first = ranks.within(self._request_s, lambda: self._store.compare_set("outcome", "", _encode(outcome)))
+        first = ranks.within(self._request_s(), lambda: self._store.compare_set("outcome", "", _encode(outcome)))
         return msgspec.json.decode(first, type=Outcome)
 
     def acknowledge(self, timeout_s: float) -> None:

@@ -62,10 +62,15 @@ def make_launcher(key: Key, config: Config, device: Device) -> Any:
     return _FAMILIES[type(key)][0](key, config, device)
 
 
+def uncompiled(wanted: Iterable[tuple[Key, Config, Device]]) -> list[tuple[Variant, Device]]:
+    """The variants that these configs need and that have not been compiled, each once."""
+    jobs = dict.fromkeys((variant, job[2]) for job in wanted for variant in variants(*job))
+    return [job for job in jobs if not is_compiled(*job)]
+
+
 def compile_together(wanted: Iterable[tuple[Key, Config, Device]], timeout_s: float | None = None) -> None:
     """Compile in parallel what is missing. An error is left for `make_launcher` to meet again."""
-    jobs = dict.fromkeys((variant, job[2]) for job in wanted for variant in variants(*job))
-    missing = [job for job in jobs if not is_compiled(*job)]
+    missing = uncompiled(wanted)
     if len(missing) > 1:
         threads = min(len(os.sched_getaffinity(0)), 16)
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:  # there may be no thread to be had

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from tuned_kernels.launchers.build import is_compiled
+from tuned_kernels.journal import summarize
 from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.keys import Config, Key
 from tuned_kernels.tuning import families, timing
@@ -22,11 +22,9 @@ def tune(key: Key, device: Device, deadline: float) -> Config | None:
     if time.monotonic() >= deadline:
         return None
     configs = families.candidates(key, device)
-    families.compile_together([(key, config, device) for config in configs], deadline - time.monotonic())
-    compiled = all(
-        is_compiled(variant, device) for config in configs for variant in families.variants(key, config, device)
-    )
-    if not compiled and time.monotonic() >= deadline:
+    wanted = [(key, config, device) for config in configs]
+    families.compile_together(wanted, deadline - time.monotonic())
+    if families.uncompiled(wanted) and time.monotonic() >= deadline:
         return None
 
     on_device = contextlib.nullcontext() if device.interpreted else torch.cuda.device(device.place)
@@ -41,7 +39,7 @@ def tune(key: Key, device: Device, deadline: float) -> Config | None:
             except torch.OutOfMemoryError:
                 raise  # says nothing of this candidate
             except Exception as error:
-                problem = repr(error)[:200]
+                problem = summarize(error)
         if not launchers:
             raise NoCandidateError(f"no config works: {problem}")
         runs = [functools.partial(trial.run, launcher) for launcher in launchers.values()]

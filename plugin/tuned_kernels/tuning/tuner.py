@@ -9,7 +9,6 @@ from typing import Any
 
 from tuned_kernels import settings as settings_module
 from tuned_kernels.journal import Journal, summarize
-from tuned_kernels.launchers.build import is_compiled
 from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.keys import Config, Key
 from tuned_kernels.settings import Settings
@@ -84,8 +83,7 @@ class Tuner:
             if slot.launcher is None and slot.config is not None:
                 job = (slot.key, slot.config, slot.device)
                 if self.frozen:
-                    missing = {variant for variant in families.variants(*job) if not is_compiled(variant, slot.device)}
-                    self.journal.compiles_after_freeze += len(missing)
+                    self.journal.compiles_after_freeze += len(families.uncompiled([job]))
                 try:
                     families.compile_together([job])
                     slot.launcher = families.make_launcher(*job)

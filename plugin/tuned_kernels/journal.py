@@ -14,6 +14,8 @@ OPS = (
     "gated_rms_norm",
     "embedding",
     "embedding_backward_",
+    "embedding_bag",
+    "embedding_tables",
 )
 
 _logger = logging.getLogger("tuned_kernels")

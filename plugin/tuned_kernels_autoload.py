@@ -3,19 +3,21 @@
 import os
 import sys
 
+# Ours, and those of a framework's that may lead to ours.
+_FLAGS = ("--use-tuned-kernels", "--tuned-kernels-", "--yaml-cfg", "--help")
+
 
 def autoload() -> None:
-    variable = os.environ.get("TUNED_KERNELS")
-    if variable == "0" or not (variable or "--use-tuned-kernels" in sys.argv):
-        return
-    from tuned_kernels import settings
+    if (
+        os.environ.get("TUNED_KERNELS", "0") not in ("", "0")
+        or any(argument == "-h" or argument.replace("_", "-").startswith(_FLAGS) for argument in sys.argv)
+        or any(map(_is_accelerate, sys.orig_argv))
+    ):
+        from tuned_kernels import entrances
 
-    try:
-        switch = settings.switch(os.environ)
-        if switch or (switch is None and settings.SWITCH_FLAG in sys.argv):
-            from tuned_kernels import session
+        entrances.start_up()
 
-            session.enable_with_flags(settings.flags_in(sys.argv))
-    except settings.SettingsError as error:
-        # Torch would bury any other exception under advice to switch its autoload off.
-        raise SystemExit(f"tuned-kernels: {error}") from None
+
+def _is_accelerate(argument: str) -> bool:
+    name = os.path.basename(argument)
+    return name in ("accelerate", "accelerate-launch") or name.startswith("accelerate.commands.")

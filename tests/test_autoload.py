@@ -43,13 +43,21 @@ def test_the_flag_turns_it_on_and_stays_on_the_command_line(parsed):
     parse = "import argparse, sys, torch, tuned_kernels as tk; tk.add_arguments(argparse.ArgumentParser()).parse_args()"
     parse = parse if parsed else "import sys, torch"
     report = json.loads(run_python(f"{parse}; assert sys.argv[1:] == {flags}" + USE_A_NORM, *flags).stdout)
-    assert [patch["state"] for patch in report["patches"]] == ["applied", "applied", "skipped"]
+    assert [patch["name"] for patch in report["patches"] if patch["state"] != "applied"] == ["torch.embedding"]
 
 
-@pytest.mark.parametrize(("arguments", "switch"), [((), None), (("--use-tuned-kernels",), "0")])
-def test_when_it_is_off_nothing_of_the_plugin_is_imported(arguments, switch):
+@pytest.mark.parametrize("switch", [None, "0"])
+def test_when_it_is_off_nothing_of_the_plugin_is_imported(switch):
     source = "import sys, torch; print([name for name in sys.modules if name.startswith('tuned_kernels')])"
-    assert run_python(source, *arguments, TUNED_KERNELS=switch).stdout.strip() == "['tuned_kernels_autoload']"
+    assert run_python(source, TUNED_KERNELS=switch).stdout.strip() == "['tuned_kernels_autoload']"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "switch"), [(["--use-tuned-kernels"], "0"), (["--use_tuned_kernels", "False"], None), (["-h"], None)]
+)
+def test_a_flag_that_leaves_it_off_imports_no_kernel(arguments, switch):
+    source = "import sys, torch; print('tuned_kernels.session' in sys.modules)"
+    assert run_python(source, *arguments, TUNED_KERNELS=switch).stdout == "False\n"
 
 
 def test_a_process_that_runs_no_layer_is_silent_and_imports_no_framework(tmp_path):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tuned_kernels as tk
-from tuned_kernels import settings
+from tuned_kernels import flags, settings
 from tuned_kernels.settings import Settings, SettingsError
 from tuned_kernels.tuning.tuner import current
 
@@ -108,12 +108,14 @@ def test_flags_are_found_among_a_scripts_own():
         "--tuned-kernels-warmup-steps",
         "7",
     ]
-    assert settings.load({}, settings.flags_in(arguments), {}) == Settings(strict=True, route="always", warmup_steps=7)
+    assert settings.load({}, flags.settings_in(arguments), {}) == Settings(strict=True, route="always", warmup_steps=7)
     with pytest.raises(SettingsError, match="--tuned-kernels-table needs a value"):
-        settings.flags_in(["--tuned-kernels-table", "--lr"])
+        flags.settings_in(["--tuned-kernels-table", "--lr"])
 
 
-@pytest.mark.parametrize("path", sorted((Path(__file__).parents[1] / "configs").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted((Path(__file__).parents[1] / "configs").glob("*.*")), ids=lambda path: path.name
+)
 def test_each_example_file_loads(path):
     assert (settings.load({"config": path}, {}, {}) == Settings()) == (path.stem == "defaults")
 
@@ -146,12 +148,10 @@ def test_a_second_enable_changes_only_what_it_names():
 
 def test_repeated_globs_add_up():
     arguments = ["--tuned-kernels-exclude", "a", "--tuned-kernels-exclude=b,c"]
-    parsed = settings.flags_from(
-        tk.add_arguments(argparse.ArgumentParser()).parse_args(arguments), settings.FLAG_PREFIX
-    )
+    parsed = flags.parsed(tk.add_arguments(argparse.ArgumentParser()).parse_args(arguments), settings.FLAG_PREFIX)
     assert (
         settings.load({}, parsed, {})
-        == settings.load({}, settings.flags_in(arguments), {})
+        == settings.load({}, flags.settings_in(arguments), {})
         == Settings(exclude=("a", "b", "c"))
     )
 

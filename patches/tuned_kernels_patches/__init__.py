@@ -1,6 +1,1 @@
-"""The built-in patches. Importing this package registers them, and imports no framework."""
-
-from tuned_kernels_patches import torch_nn, transformers_norms
-
-torch_nn.register()
-transformers_norms.register()
+"""The built-in patches. Importing `layers` or `entrances` registers theirs, and imports no framework."""

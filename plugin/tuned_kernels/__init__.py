@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tuned_kernels import nn, ops
-    from tuned_kernels.arguments import add_arguments
+    from tuned_kernels.flags import add_arguments
     from tuned_kernels.session import disable, enable, freeze, register_patch, report, step
 
 __all__ = ["add_arguments", "disable", "enable", "freeze", "nn", "ops", "register_patch", "report", "step"]
@@ -18,5 +18,5 @@ def __getattr__(name: str) -> Any:
     importlib.import_module("torch")  # first, as it may turn the plugin on, which imports the modules below
     if name in ("nn", "ops"):
         return importlib.import_module(f"{__name__}.{name}")
-    home = "arguments" if name == "add_arguments" else "session"
+    home = "flags" if name == "add_arguments" else "session"
     return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))

@@ -1,11 +1,57 @@
-"""Write a file so that a reader, or a kill, meets the old content or the new and never a part."""
+"""Read the small files that people type, and write files that no reader meets half done."""
 
+import json
 import os
+import tomllib
 import uuid
 from pathlib import Path
+from typing import Any
+
+import yaml
+
+_LARGEST_TYPED_FILE = 2**20
+
+
+class UnreadableError(Exception):
+    """Its message follows the file's name."""
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A TOML or JSON file by its suffix, else YAML. A key given twice is an error, where the last would win unseen."""
+    try:
+        if path.stat().st_size > _LARGEST_TYPED_FILE:
+            raise ValueError("it is over 1 MiB")
+        text = path.read_text(encoding="utf-8-sig")
+        if path.suffix.lower() == ".toml":
+            values = tomllib.loads(text)
+        elif path.suffix.lower() == ".json":
+            values = json.loads(text, object_pairs_hook=_unique)
+        else:
+            values = yaml.load(text, _UniqueKeyLoader)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise UnreadableError(f"cannot be read: {error}") from None
+    if not isinstance(values, dict | None):
+        raise UnreadableError(f"must map names to values, and holds a {type(values).__name__}")
+    return {str(name): value for name, value in (values or {}).items()}
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _unique([(str(key.value), None) for key, _ in node.value])
+        return super().construct_mapping(node, deep)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in values:
+            raise ValueError(f"{name} is given twice")
+        values[name] = value
+    return values
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """A reader, or a kill, meets the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

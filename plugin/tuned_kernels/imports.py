@@ -1,5 +1,6 @@
-"""Run something once a module has been imported, without importing it."""
+"""Import the built-in patches; and run something once a module has been imported, without importing it."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -9,6 +10,11 @@ from typing import Any
 import wrapt
 
 Callback = Callable[[ModuleType], None]
+
+
+def import_patches(name: str) -> ModuleType:
+    """A module of the built-in patches, whose package the plugin names nowhere else."""
+    return importlib.import_module(f"tuned_kernels_patches.{name}")
 
 
 def when_imported(name: str, callback: Callback) -> None:

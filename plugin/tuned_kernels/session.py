@@ -1,27 +1,27 @@
 """The public functions, and the state of the plugin in this process."""
 
 import atexit
+import contextlib
 import fnmatch
-import importlib
 import logging
 import multiprocessing.util
 import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 
-from tuned_kernels import reports, settings
+from tuned_kernels import entrances, reports, settings
+from tuned_kernels.imports import import_patches
 from tuned_kernels.journal import OPS, log, summarize
 from tuned_kernels.launchers import device
 from tuned_kernels.registry import Registry
 from tuned_kernels.tuning import freezing, observers, ranks
 from tuned_kernels.tuning.steps import StepCounter
 from tuned_kernels.tuning.tuner import Tuner, current, start_afresh
-
-_PATCH_PACKAGE = "tuned_kernels_patches"
 
 
 class _Session:
@@ -49,7 +49,8 @@ class _Session:
             self.steps = StepCounter(freeze)
             self.steps.watch_optimizers()
         try:
-            importlib.import_module(_PATCH_PACKAGE)
+            import_patches("layers")
+            entrances.open_all()
             self.observers.apply()
             self.patches.apply(lambda name: _excuse(name, chosen))
             observers.join_group()
@@ -61,6 +62,7 @@ class _Session:
         if self.enabled:
             self.patches.undo()
             self.observers.undo()
+            entrances.registry.undo()
             observers.stop_counting_compiles()
             self.steps.stop_watching()
             self.enabled, self.keywords, self.flags = False, {}, {}
@@ -100,6 +102,11 @@ def disable() -> None:
 def step() -> None:
     """Mark the end of a step, in a loop that has no torch optimizer."""
     _session.steps.count_explicit()
+
+
+def whole_step() -> AbstractContextManager[None]:
+    """Around a framework's own step, whose optimizers then do not count."""
+    return _session.steps.whole_step()
 
 
 def freeze() -> None:
@@ -163,7 +170,7 @@ def report() -> reports.Report:
         tunings_after_freeze=journal.tunings_after_freeze,
         compiles_after_freeze=journal.compiles_after_freeze,
         misses=journal.misses,
-        patches=_session.patches.describe(),
+        patches=_session.patches.describe() + entrances.registry.describe(),
         calls={
             op: {
                 "triton": journal.triton_calls[op],
@@ -180,8 +187,14 @@ def report() -> reports.Report:
 def register_patch(name: str, target: str, make: Callable[[Any], Any]) -> None:
     """While the plugin is on, replace `target`, written "package.module:Class.attribute", by `make(original)`."""
     if not _session.enabled:
-        importlib.import_module(_PATCH_PACKAGE)  # so that a clash with a built-in patch is this call's error
+        import_patches("layers")  # so that a clash with a built-in patch is this call's error
     _session.patches.register(name, target, make)
+
+
+def offer_patch(name: str, target: str, make: Callable[[Any], Any]) -> None:
+    """Register a built-in patch on a module that has just been imported, unless the user has one of their own there."""
+    with contextlib.suppress(ValueError):
+        register_patch(name, target, make)
 
 
 def _write_report(tuner: Tuner) -> None:

@@ -1,27 +1,26 @@
 """The settings: one definition gives the keyword, the file key, the flag and the variable. Imports no torch."""
 
-import argparse
 import difflib
 import json
 import os
-import tomllib
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import quote, unquote
 
 import msgspec
-import yaml
 from msgspec import Meta
 
+from tuned_kernels import files
+
 SWITCH_VARIABLE = "TUNED_KERNELS"
-SWITCH_FLAG = "--use-tuned-kernels"
 VARIABLE_PREFIX = "TUNED_KERNELS_"
 FLAG_PREFIX = "--tuned-kernels-"
 NO_FILE = "none"
+GLOBS = ("include", "exclude")
 
-_LARGEST_FILE = 2**20
-_GLOBS = ("include", "exclude")
+_HANDED_DOWN = "_TUNED_KERNELS_FROM_LAUNCHER"
 _DAY_S = 86400
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -49,7 +48,7 @@ class Settings(msgspec.Struct, frozen=True):
 
 
 _TYPES = typing.get_type_hints(Settings, include_extras=True)
-_DESCRIPTIONS = {"config": "a YAML, JSON or TOML file of settings"} | {
+DESCRIPTIONS = {"config": "a YAML, JSON or TOML file of settings"} | {
     name: annotation.__metadata__[0].description for name, annotation in _TYPES.items()
 }
 
@@ -61,16 +60,12 @@ def load(
     flag_prefix: str = FLAG_PREFIX,
 ) -> Settings:
     """A keyword beats a flag, which beats a variable, which beats the file. Each of the three may name the file."""
-    variables = {
-        name.removeprefix(VARIABLE_PREFIX).lower(): value
-        for name, value in environment.items()
-        if name.startswith(VARIABLE_PREFIX) and value.strip()
-    }
-    given = _checked(variables, "variable", lambda name: VARIABLE_PREFIX + name.upper())
+    given = _checked(json.loads(unquote(environment.get(_HANDED_DOWN, "{}"))), "the launcher's setting")
+    given |= _variables(environment)
     given |= _checked(flags, "flag", lambda name: flag_prefix + name.replace("_", "-"))
     given |= _checked(keywords, "keyword")
     config = given.pop("config", None)
-    return Settings(**((_read_file(Path(config)) if config else {}) | given))
+    return Settings(**((_own_file(Path(config)) if config else {}) | given))
 
 
 def switch(environment: Mapping[str, str]) -> bool | None:
@@ -84,59 +79,55 @@ def switch(environment: Mapping[str, str]) -> bool | None:
 def as_variables(flags: Mapping[str, Any]) -> dict[str, str]:
     """The variables that say the same as these flags to another process, whatever its working folder."""
     return {
-        VARIABLE_PREFIX + name.upper(): ",".join(value) + "," if name in _GLOBS else str(value)
+        VARIABLE_PREFIX + name.upper(): ",".join(value) + "," if name in GLOBS else str(value)
         for name, value in _checked(flags, "flag").items()
     }
 
 
-class Flag(argparse.Action):
-    """Stores a setting's text. Globs add up over repeated flags."""
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: Any,
-        option_string: str | None = None,
-    ) -> None:
-        earlier = getattr(namespace, self.dest, None)
-        setattr(namespace, self.dest, f"{earlier},{values}" if earlier and self.dest.endswith(_GLOBS) else values)
-
-
-def add_flags(parser: Any, prefix: str, action: type[Flag] = Flag) -> None:
-    """Add a flag for each setting to an argparse parser or group."""
-    for name, description in _DESCRIPTIONS.items():
-        bare = {"nargs": "?", "const": "true"} if name == "strict" else {}
-        parser.add_argument(
-            prefix + name.replace("_", "-"), action=action, help=description, metavar=name.upper(), **bare
+def hand_down(file: Mapping[str, Any], path: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that do what the keys `use_tuned_kernels` and `tuned_kernels` of a framework's file say."""
+    ours = {name.replace("-", "_"): value for name, value in file.items() if is_block_key(name)}
+    if len(ours) < sum(map(is_block_key, file)):
+        raise SettingsError(f"{path}: a key of the plugin is given twice, with hyphens and with underscores")
+    block = ours.get("tuned_kernels") or {}
+    if not isinstance(ours.get("tuned_kernels"), dict | None):
+        raise SettingsError(
+            f"{path}: key tuned_kernels is {ours['tuned_kernels']!r}: it holds an indented block of settings, "
+            "and the switch alone is use_tuned_kernels: true"
         )
+    values = _checked(block, f"{path}: key", lambda name: f"tuned_kernels.{name}")
+    wanted = as_boolean(ours.get("use_tuned_kernels", "tuned_kernels" in ours))
+    if wanted is None:
+        raise SettingsError(f"{path}: key use_tuned_kernels is {ours['use_tuned_kernels']!r}; it takes true or false")
+    if switch(environment) is False or not (wanted or switch(environment)):
+        return {}
+    # In one word: Accelerate's DeepSpeed launcher drops a variable that holds a space.
+    handed = {SWITCH_VARIABLE: "1", _HANDED_DOWN: quote(json.dumps(values | _variables(environment)))}
+    load({}, {}, {**environment, **handed})
+    return handed
 
 
-def flags_from(namespace: argparse.Namespace, prefix: str) -> dict[str, str]:
-    """The settings among what a parser made of `add_flags`' flags."""
-    values = {name: getattr(namespace, prefix.lstrip("-").replace("-", "_") + name, None) for name in _DESCRIPTIONS}
-    return {name: value for name, value in values.items() if value is not None}
+def is_block_key(name: str) -> bool:
+    return name.replace("-", "_") in ("use_tuned_kernels", "tuned_kernels")
 
 
-def flags_in(arguments: Sequence[str]) -> dict[str, str]:
-    """The settings on a command line whose other flags are unknown."""
-    found: dict[str, str] = {}
-    for argument, following in zip(arguments, [*arguments[1:], "--"], strict=False):
-        if argument.startswith(FLAG_PREFIX):
-            name, equals, value = argument.removeprefix(FLAG_PREFIX).partition("=")
-            if not equals and following.startswith("--") and name != "strict":
-                raise SettingsError(f"flag {argument} needs a value")
-            value = value if equals else "true" if following.startswith("--") else following
-            found[name.replace("-", "_")] = f"{found[name]},{value}" if name in _GLOBS and name in found else value
-    return found
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        return files.read_mapping(path)
+    except files.UnreadableError as error:
+        raise SettingsError(f"settings file {path} {error}") from None
 
 
-def nearest(name: str, known: Iterable[str] = _DESCRIPTIONS) -> str:
+def as_boolean(value: Any) -> bool | None:
+    return _BOOLEANS.get(str(value).strip().lower())
+
+
+def nearest(name: str, known: Iterable[str] = DESCRIPTIONS) -> str:
     return difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
 
 
 def _checked(
-    values: Mapping[Any, Any], source: str, spell: Callable[[str], str] = str, known: Iterable[str] = _DESCRIPTIONS
+    values: Mapping[Any, Any], source: str, spell: Callable[[str], str] = str, known: Iterable[str] = DESCRIPTIONS
 ) -> dict[str, Any]:
     checked: dict[str, Any] = {}
     for written, value in values.items():
@@ -149,7 +140,7 @@ def _checked(
         try:
             checked[name] = _convert(name, value)
         except msgspec.ValidationError as error:
-            hint = _DESCRIPTIONS[name]
+            hint = DESCRIPTIONS[name]
             raise SettingsError(f"{where} is {value!r}: {error} ({hint})") from None
     return checked
 
@@ -161,7 +152,7 @@ def _convert(name: str, value: Any) -> Any:
         value = value.strip()
         if name == "strict":
             value = _BOOLEANS.get(value.lower(), value)
-        elif name in _GLOBS:
+        elif name in GLOBS:
             value = [glob.strip() for glob in value.split(",") if glob.strip()]
     value = msgspec.convert(value, _TYPES.get(name, str | None), strict=False)
     if name in ("config", "table", "report") and value is not None:
@@ -173,36 +164,16 @@ def _convert(name: str, value: Any) -> Any:
     return value
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        return _unique([(self.construct_object(key), self.construct_object(value, True)) for key, value in node.value])
+def _variables(environment: Mapping[str, str]) -> dict[str, Any]:
+    variables = {
+        name.removeprefix(VARIABLE_PREFIX).lower(): value
+        for name, value in environment.items()
+        if name.startswith(VARIABLE_PREFIX) and value.strip()
+    }
+    return _checked(variables, "variable", lambda name: VARIABLE_PREFIX + name.upper())
 
 
-def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """YAML and JSON would let the last of two equal keys win, in silence."""
-    names = set()
-    for name, _ in pairs:
-        if str(name) in names:
-            raise ValueError(f"{name} is given twice")
-        names.add(str(name))
-    return {str(name): value for name, value in pairs}
-
-
-def _read_file(path: Path) -> dict[str, Any]:
+def _own_file(path: Path) -> dict[str, Any]:
     if path.suffix.lower() not in (".yaml", ".yml", ".json", ".toml"):
         raise SettingsError(f"settings file {path} must end in .yaml, .yml, .json or .toml")
-    try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError("it is over 1 MiB")
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix.lower() == ".toml":
-            values = tomllib.loads(text)
-        elif path.suffix.lower() == ".json":
-            values = json.loads(text, object_pairs_hook=_unique)
-        else:
-            values = yaml.load(text, _UniqueKeyLoader)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise SettingsError(f"settings file {path} cannot be read: {error}") from None
-    if not isinstance(values, dict | None):
-        raise SettingsError(f"settings file {path} must map names to values, and holds a {type(values).__name__}")
-    return _checked(values or {}, f"{path}: key", known=_TYPES)
+    return _checked(read_file(path), f"{path}: key", known=_TYPES)

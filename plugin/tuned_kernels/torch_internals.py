@@ -101,6 +101,18 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(at_end)
 
 
+def has_gradient_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def will_accumulate(node: Any) -> bool:
+    """Inside a backward: whether a leaf's node will run, as it does not under `autograd.grad`."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # how it answers for a leaf whose gradient `autograd.grad` is asked for
+        return False
+
+
 def optimizer_step_depth() -> int:
     """From inside a step hook: how many optimizer steps are running. The stack cannot be left wrong by an error."""
     depth = 0

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tuned_kernels import settings
+from tuned_kernels import flags, settings
 from tuned_kernels.cli import launch
 
 
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         description="Run python, torchrun or accelerate launch with the plugin on in every process.",
         allow_abbrev=False,
     )
-    settings.add_flags(launcher, "--")
+    flags.add_settings(launcher, "--")
     commands.add_parser("demo", help="train a small Qwen3 on two ranks, beside a stock run")
     commands.add_parser("doctor", help="show versions and the device, and check the kernels")
 
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 raise settings.SettingsError(f"flag {flag} is not a setting; the nearest is --{nearest}")
             if unknown or not command:
                 launcher.error("put the command after --, as in: tuned-kernels launch -- python train.py")
-            launch.run(settings.flags_from(options, "--"), command)
+            launch.run(flags.parsed(options, "--"), command)
         elif unknown or command:
             parser.error(f"{options.name} takes no arguments")
         else:

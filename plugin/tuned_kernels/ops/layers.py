@@ -10,6 +10,7 @@ from tuned_kernels.ops.norm_call import serve
 from tuned_kernels.ops.norm_plan import Form
 
 RMS_NORM = Form("rms_norm", "rms")
+L2_NORM = Form("l2_norm", "l2")
 _LAYER_NORM = Form("layer_norm", "layer")
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps  # torch's, for every dtype that is computed in fp32
 

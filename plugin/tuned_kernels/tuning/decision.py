@@ -80,7 +80,7 @@ def _tuning_device(tuner: Tuner) -> Device | None:
 def _look_up_or_tune(
     tuner: Tuner, keys: list[Key], device: Device, deadline: float, warnings: list[str]
 ) -> dict[Key, Config | None]:
-    if torch.are_deterministic_algorithms_enabled():
+    if tuner.deterministic or torch.are_deterministic_algorithms_enabled():
         return {key: tuner.config_for(key, device) for key in keys}  # a timing differs from run to run
     path = table.location(tuner.settings)
     saved = tuner.read_table(path, device) if keys else {}

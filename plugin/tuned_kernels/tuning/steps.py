@@ -1,7 +1,8 @@
 """Count steps, so that every rank reaches the freeze at the same one, and hold a freeze back until it is safe."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class StepCounter:
         self._by_optimizer: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._postponed = False
         self._at_end_of_backward = False
+        self._in_whole_step = False
         self._hook: Any = None
 
     def watch_optimizers(self) -> None:
@@ -39,8 +41,19 @@ class StepCounter:
         self._explicit += 1
         self._advance(self._explicit)
 
+    @contextlib.contextmanager
+    def whole_step(self) -> Iterator[None]:
+        """Counts at its end. A rank with nothing to optimize would wait in a collective for those that froze inside."""
+        self._in_whole_step = True
+        try:
+            yield
+        finally:
+            self._in_whole_step = False
+        self.count_explicit()
+
     def _count_optimizer(self, optimizer: Any, *_: Any) -> None:
-        if torch_internals.optimizer_step_depth() <= 1:  # else a wrapper's inner optimizer, or `super().step()`
+        # A deeper one is a wrapper's inner optimizer, or `super().step()`.
+        if not self._in_whole_step and torch_internals.optimizer_step_depth() <= 1:
             self._by_optimizer[optimizer] = self._by_optimizer.get(optimizer, 0) + 1
             self._advance(self._by_optimizer[optimizer])
 

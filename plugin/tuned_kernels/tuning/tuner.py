@@ -32,6 +32,7 @@ class Tuner:
         self.slots: dict[tuple[Key, Device], Slot] = {}
         self.plans: dict[Hashable, Any] = {}  # what the ops have decided for each signature of a call
         self.choices: dict[tuple[Platform, Key], Config | None] = {}  # the table in force; other keys take defaults
+        self.deterministic = False  # a framework has a deterministic mode of its own, and it is on
         self.frozen = False
         self.frozen_at_step: int | None = None
         self.freeze_s: float | None = None

@@ -1,0 +1,68 @@
+"""Megatron's seams, and where each release keeps them."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tuned_kernels import session
+from tuned_kernels.imports import when_imported
+from tuned_kernels.registry import Declined
+from tuned_kernels.session import offer_patch
+
+
+def register() -> None:
+    when_imported("megatron.core", _register_core)
+    when_imported("megatron.training", _register_training)
+
+
+def _register_core(core: ModuleType) -> None:
+    # Not earlier: they subclass `tuned_kernels.nn`, whose own import may be what turned the plugin on.
+    from tuned_kernels_patches.megatron import embeddings, norms
+
+    def has(module: str) -> bool:
+        """Without importing it."""
+        return Path(core.__path__[0], *module.split(".")).with_suffix(".py").exists()
+
+    def offer(name: str, target: str, make: Callable[[Any], Any]) -> None:
+        offer_patch(f"megatron.{name}", f"megatron.core.{target}", make)
+
+    torch_norm = "ops.norm.torch_norm" if has("ops.norm.torch_norm") else "transformer.torch_norm"
+    offer("norm", f"{torch_norm}:WrappedTorchNorm.__new__", norms.building)
+    offer("l2_norm", f"{torch_norm}:L2Norm.forward", norms.l2_norm)
+
+    fused = "ops.norm.fused_layer_norm" if has("ops.norm.fused_layer_norm") else "fusions.fused_layer_norm"
+    offer("fused_layer_norm", f"{fused}:FusedLayerNorm.forward", norms.fused_layer_norm)
+    offer("fused_layer_norm.no_apex", f"{fused}:FusedLayerNorm.__init__", norms.building_without_apex)
+
+    if has("ssm.gated_delta_net.gdn"):
+        offer("gated_norm", "ssm.gated_delta_net.gdn:GatedDeltaNet._apply_gated_norm_unfused", norms.gating(flat=False))
+        offer("gated_norm.base", "ssm.gated_delta_net.common:_GDNBase._apply_gated_norm", norms.gating(flat=True))
+    else:
+        offer("gated_norm", "ssm.gated_delta_net:GatedDeltaNet._apply_gated_norm", norms.gating(flat=True))
+
+    offer("embedding", "tensor_parallel.layers:VocabParallelEmbedding.forward", embeddings.vocab_parallel)
+    offer(
+        "position_embedding",
+        "models.common.embeddings.language_model_embedding:LanguageModelEmbedding.__init__",
+        embeddings.building_serial_tables,
+    )
+    offer("transformer_engine", "extensions.transformer_engine:TENorm", _left_alone)
+
+
+def _register_training(_: ModuleType) -> None:
+    offer_patch("megatron.train_step", "megatron.training.training:train_step", _stepping)
+
+
+def _left_alone(_: Any) -> None:
+    raise Declined("Transformer Engine's modules keep their own norms, most of them fused into its linear layers")
+
+
+def _stepping(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def train_step(*args: Any, **kwargs: Any) -> Any:
+        with session.whole_step():
+            return original(*args, **kwargs)
+
+    return train_step

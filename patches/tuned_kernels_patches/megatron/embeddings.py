@@ -1,0 +1,90 @@
+"""Megatron's word, position and token-type tables."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tuned_kernels import nn
+from tuned_kernels.ops import embeddings, support
+from tuned_kernels.ops.forwards import Forward
+from tuned_kernels.tuning.tuner import current
+from tuned_kernels_patches.megatron import main_grad
+
+_PLAIN_LOOK_UP = {"padding_idx": None, "max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
+
+
+class _Table(Tensor):
+    """A weight whose look-ups are ours. Any other use of it is an ordinary one, with an ordinary gradient."""
+
+    look_up: Callable[[Tensor], Tensor | None]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = None
+        if function is F.embedding and kwargs == _PLAIN_LOOK_UP:
+            result = args[1].look_up(args[0])
+        elif function is Tensor.__getitem__ and isinstance(args[1], Tensor):  # as deterministic mode writes it
+            result = args[0].look_up(args[1])
+        if result is None:
+            result = super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
+        return result.as_subclass(Tensor) if isinstance(result, cls) else result
+
+
+def vocab_parallel(original: Forward) -> Forward:
+    """Megatron's forward runs on a twin of the layer with a `_Table`, so the masks and collectives stay its own."""
+
+    @functools.wraps(original)
+    def forward(self: Any, input_: Tensor) -> Any:
+        weight = self.weight
+        if reason := _obstacle(self, input_):
+            support.leave_to_torch("embedding", reason)
+            return original(self, input_)
+        current().deterministic |= self.deterministic_mode
+
+        def look_up(rows: Tensor) -> Tensor | None:
+            if main_grad.suits(input_, weight) and (rows.shape, rows.dtype) == (input_.shape, input_.dtype):
+                return main_grad.look_up(weight, rows, input_, self.vocab_start_index)
+            return embeddings.serve(rows, weight, embeddings.NO_PADDING, None, routed=True)
+
+        table: Any = weight.as_subclass(_Table)
+        table.look_up = look_up
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), weight=table)
+        return original(twin, input_)
+
+    return forward
+
+
+def _obstacle(layer: Any, ids: Tensor) -> str | None:
+    if is_dynamo_compiling():
+        return support.COMPILED
+    if getattr(layer, "gtp_remat_size", 1) > 1:
+        return "Megatron gathers the table from several ranks for each look-up"
+    return support.obstacle(ids, layer.weight)
+
+
+class Embedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Any:
+        if main_grad.suits(input, self.weight):
+            return main_grad.look_up(self.weight, input, input, 0)
+        return super().forward(input)
+
+
+def building_serial_tables(original: Callable[..., None]) -> Callable[..., None]:
+    """`LanguageModelEmbedding.__init__`, whose position and token-type tables are torch.nn's."""
+
+    @functools.wraps(original)
+    def __init__(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        for table in self.children():
+            if type(table) is torch.nn.Embedding and all(
+                getattr(table, name) == value for name, value in _PLAIN_LOOK_UP.items()
+            ):
+                table.__class__ = Embedding
+
+    return __init__

@@ -13,8 +13,6 @@ import gc
 import logging
 import random
 import resource
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,12 +26,13 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 import models
 import tuned_kernels
+import turns
 from timing import Results
 from tuned_kernels.launchers.keys import Norm, NormBackwardKey, NormForwardKey
 from tuned_kernels.tuning.tuner import current
+from turns import Forwards
 
 Rows = Iterator[dict[str, Any]]
-Forwards = dict[type, Callable[..., Any]]
 
 _LAYERS = (Qwen3RMSNorm, torch.nn.RMSNorm, torch.nn.LayerNorm, torch.nn.Embedding)
 STOCK: Forwards = {layer: layer.forward for layer in _LAYERS}
@@ -48,8 +47,7 @@ def restart(**settings: Any) -> Forwards:
 
 
 def use(forwards: Forwards) -> None:
-    for layer, forward in (STOCK | forwards).items():
-        layer.forward = forward
+    turns.use(STOCK | forwards)
 
 
 def trainer(model: Any) -> Callable[[torch.Tensor], None]:
@@ -69,23 +67,7 @@ def draw(tokens: int, longest: int) -> torch.Tensor:
 
 
 def take_turns(runs: dict[str, tuple[Forwards, Callable[[], Any]]], seconds: float) -> dict[str, Any]:
-    """Median milliseconds and peak bytes of each run. The order is shuffled in each round."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    peaks = {}
-    order, deadline = random.Random(0), float("inf")
-    while time.perf_counter() < deadline or len(next(iter(times.values()))) < 7:
-        for name in order.sample(list(runs), len(runs)):
-            use(runs[name][0])
-            torch.cuda.synchronize()
-            torch.cuda.reset_peak_memory_stats()
-            began = time.perf_counter()
-            runs[name][1]()
-            torch.cuda.synchronize()
-            times[name].append(time.perf_counter() - began)
-            peaks[name] = torch.cuda.max_memory_allocated()
-        deadline = min(deadline, time.perf_counter() + seconds)
-    ms = {name: statistics.median(each[1:]) * 1000 for name, each in times.items()}
-    return {"ms": ms, "peak_bytes": peaks, "rounds": len(next(iter(times.values()))) - 1}
+    return turns.take({name: (STOCK | forwards, run) for name, (forwards, run) in runs.items()}, seconds)
 
 
 def warm_up(step: Callable[[torch.Tensor], None], ids: torch.Tensor) -> int:

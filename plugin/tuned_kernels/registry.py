@@ -27,6 +27,7 @@ class Patch:
     name: str
     target: str
     make: Callable[[Any], Any]
+    owner: type | None = None  # the class itself, where the target only describes it
     state: Literal["applied", "pending", "skipped"] = "pending"
     reason: str = ""
     original: Any = None
@@ -61,6 +62,18 @@ class Registry:
                 raise ValueError(f"patch {name!r} cannot have {target}: patch {other.name!r} already has it")
         patch = self._patches[name] = Patch(name, target, make)
         self._start(patch)
+
+    def register_method(self, name: str, owner: type, attribute: str, make: Callable[[Any], Any]) -> None:
+        """For a class that may have no importable name, or share one with an earlier class. Once for each."""
+        target = f"{owner.__module__}:{owner.__qualname__}.{attribute}"
+        if not any(other.target == target and other.owner in (None, owner) for other in self._patches.values()):
+            names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+            name = next(each for each in names if each not in self._patches)
+            self._patches[name] = Patch(name, target, make, owner)
+            self._start(self._patches[name])
+
+    def replacements(self) -> set[Any]:
+        return {each.replacement for each in self._patches.values() if each.changed and callable(each.replacement)}
 
     def apply(self, excuse: Callable[[str], str | None] = lambda name: None) -> None:
         """Apply each patch for whose name `excuse` gives no reason: now, or when its module is imported."""
@@ -97,6 +110,9 @@ class Registry:
             patch.state, patch.reason = "skipped", reason
         elif patch.state != "applied":
             patch.state, patch.reason = "pending", ""
+            if patch.owner:
+                self._install_on(patch, patch.owner, patch.target.rpartition(".")[2])
+                return
             when_imported(patch.module, functools.partial(self._install, patch))
             names = itertools.accumulate(patch.module.split("."), lambda package, part: f"{package}.{part}")
             for package, child in itertools.pairwise(names):
@@ -124,7 +140,10 @@ class Registry:
             getattr(owner, attribute)
         except Exception as error:  # a lazy module can raise anything
             self._fail(patch, f"the target does not exist ({summarize(error)})")
-            return
+        else:
+            self._install_on(patch, owner, attribute)
+
+    def _install_on(self, patch: Patch, owner: Any, attribute: str) -> None:
         try:
             self._replace(patch, owner, attribute)
         except Declined as declined:

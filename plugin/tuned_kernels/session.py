@@ -33,7 +33,7 @@ class _Session:
         self.observers = Registry(_warn)  # the plugin's own eyes, which `exclude` does not reach
         self.steps = StepCounter(freeze)
         self.process = os.getpid()
-        observers.register(self.observers)
+        observers.register(self.observers, lambda: self.steps)
 
     def enable(self, keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
         if settings.switch(os.environ) is False:
@@ -49,10 +49,11 @@ class _Session:
             self.steps = StepCounter(freeze)
             self.steps.watch_optimizers()
         try:
-            import_patches("layers")
+            layers = import_patches("layers")
             entrances.open_all()
             self.observers.apply()
             self.patches.apply(lambda name: _excuse(name, chosen))
+            layers.catch_up()
             observers.join_group()
         except BaseException:
             self.disable()
@@ -66,6 +67,7 @@ class _Session:
             observers.stop_counting_compiles()
             self.steps.stop_watching()
             self.enabled, self.keywords, self.flags = False, {}, {}
+            import_patches("layers").catch_up()
 
 
 def _warn(message: str) -> None:
@@ -170,7 +172,7 @@ def report() -> reports.Report:
         tunings_after_freeze=journal.tunings_after_freeze,
         compiles_after_freeze=journal.compiles_after_freeze,
         misses=journal.misses,
-        patches=_session.patches.describe() + entrances.registry.describe(),
+        patches=_describe_patches(),
         calls={
             op: {
                 "triton": journal.triton_calls[op],
@@ -184,6 +186,11 @@ def report() -> reports.Report:
     )
 
 
+def _describe_patches() -> list[dict[str, str]]:
+    kept = import_patches("layers").kept_forwards(_session.patches.replacements()) if _session.enabled else []
+    return [*_session.patches.describe(), *kept, *entrances.registry.describe()]
+
+
 def register_patch(name: str, target: str, make: Callable[[Any], Any]) -> None:
     """While the plugin is on, replace `target`, written "package.module:Class.attribute", by `make(original)`."""
     if not _session.enabled:
@@ -195,6 +202,11 @@ def offer_patch(name: str, target: str, make: Callable[[Any], Any]) -> None:
     """Register a built-in patch on a module that has just been imported, unless the user has one of their own there."""
     with contextlib.suppress(ValueError):
         register_patch(name, target, make)
+
+
+def offer_method(name: str, owner: type, attribute: str, make: Callable[[Any], Any]) -> None:
+    """The same, for a class that has just been found."""
+    _session.patches.register_method(name, owner, attribute, make)
 
 
 def _write_report(tuner: Tuner) -> None:

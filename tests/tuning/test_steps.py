@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as tk
-from helpers import randn
+from helpers import DEVICE, randn
 
 
 class Nested(torch.optim.SGD):
@@ -65,6 +65,21 @@ def test_optimizers_that_step_inside_backward_freeze_at_its_end(nested, few_cand
             y = checkpoint(norm, y, use_reentrant=True) if nested else norm(y)
         y.sum().backward()
     assert (inside, tk.report().frozen_at_step, tk.report().tunings) == ([False] * 4, 2, 2)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_an_fp16_overflow_skips_counts_once_like_any_other(fused):
+    tk.enable()
+    weight, scaler = randn(2), torch.amp.GradScaler(DEVICE)
+    optimizer, moved = torch.optim.SGD([weight], lr=1, fused=fused), []
+    for factor in (1, float("inf"), 1):
+        before = weight.tolist()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        moved.append((weight.tolist() != before, tk.report().steps))
+    assert (moved, tk.report().frozen_at_step) == ([(True, 1), (False, 2), (True, 3)], 3)
 
 
 def test_optimizers_are_not_counted_after_disable():

@@ -171,7 +171,7 @@ def _decide(
     needs = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in operands]
     if any(needs):
         backward = tuner.slot(NormBackwardKey(norm, weight_grad=needs[2], bias_grad=needs[3]), where)
-    plain = norm.kind != "l2" and norm.fusion == "none" and not norm.zero_centered
+    plain = norm.kind != "l2" and norm.fusion == "none" and not norm.zero_centered and norm.groups == 1
     fused = plain and all(dtype in (None, norm.x) for dtype in (norm.y, norm.weight, norm.bias))
     routed = fused and tuner.routes(where)
     return Plan(form.op, norm, float(eps), tuner, forward, backward, _SMALLEST_WORTH_A_LAUNCH if routed else 1)

@@ -10,12 +10,14 @@ import triton
 from tuned_kernels import kernels, triton_internals
 from tuned_kernels.registry import Registry
 from tuned_kernels.tuning import ranks
+from tuned_kernels.tuning.steps import StepCounter
 from tuned_kernels.tuning.tuner import current
 
 _SEAT_TIMEOUT_S = 10
 
 
-def register(registry: Registry) -> None:
+def register(registry: Registry, steps: Callable[[], StepCounter]) -> None:
+    registry.register("observer.scaler", "torch.amp.grad_scaler:GradScaler.step", functools.partial(_scaling, steps))
     registry.register("observer.process_group", "torch.distributed.distributed_c10d:init_process_group", _joining)
     registry.register("observer.autotune", triton_internals.AUTOTUNE_TARGET, _counting_tunings)
 
@@ -35,6 +37,17 @@ def _joining(original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return init_process_group
+
+
+def _scaling(steps: Callable[[], StepCounter], original: Callable[..., Any]) -> Callable[..., Any]:
+    """A step that an fp16 overflow skips still counts, since ranks need not overflow together."""
+
+    @functools.wraps(original)
+    def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        with steps().whole_step(optimizer):
+            return original(self, optimizer, *args, **kwargs)
+
+    return step
 
 
 def _counting_tunings(original: Callable[..., Any]) -> Callable[..., Any]:

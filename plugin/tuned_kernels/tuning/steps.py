@@ -42,14 +42,20 @@ class StepCounter:
         self._advance(self._explicit)
 
     @contextlib.contextmanager
-    def whole_step(self) -> Iterator[None]:
-        """Counts at its end. A rank with nothing to optimize would wait in a collective for those that froze inside."""
-        self._in_whole_step = True
+    def whole_step(self, optimizer: Any = None) -> Iterator[None]:
+        """Counts once at its end, as the optimizer's if one is given, whether or not any optimizer steps inside.
+
+        A rank that skips its update would otherwise wait in a collective for those that are in the freeze.
+        """
+        outer, self._in_whole_step = self._in_whole_step, True
         try:
             yield
         finally:
-            self._in_whole_step = False
-        self.count_explicit()
+            self._in_whole_step = outer
+        if optimizer is not None:
+            self._count_optimizer(optimizer)
+        elif not outer:
+            self.count_explicit()
 
     def _count_optimizer(self, optimizer: Any, *_: Any) -> None:
         # A deeper one is a wrapper's inner optimizer, or `super().step()`.

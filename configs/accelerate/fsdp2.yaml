@@ -1,0 +1,14 @@
+# accelerate launch --config_file configs/accelerate/fsdp2.yaml --num_processes 8 train.py
+compute_environment: LOCAL_MACHINE
+distributed_type: FSDP
+mixed_precision: bf16
+num_machines: 1
+num_processes: 2
+fsdp_config:
+  fsdp_version: 2
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  fsdp_reshard_after_forward: true
+  fsdp_state_dict_type: SHARDED_STATE_DICT
+tuned_kernels:
+  warmup_steps: 3
+  report: tuned-kernels-reports

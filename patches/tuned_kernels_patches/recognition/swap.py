@@ -1,0 +1,160 @@
+"""Stand in for a forward or a function, on the calls that a probe has shown to be one of our formulas."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tuned_kernels import torch_internals
+from tuned_kernels.ops import support
+from tuned_kernels.ops.forwards import Forward
+from tuned_kernels.ops.norm_call import serve
+from tuned_kernels.registry import Declined
+from tuned_kernels_patches.recognition import probing, reading
+from tuned_kernels_patches.recognition.probing import GATE, Formula, X
+
+_UNKNOWN_OP = "norm"
+_MOST_PROBES = 256  # for one class, against an argument or attribute that changes at every call
+_NO_LAYER = torch.nn.Module()
+
+
+def for_forward(owner: type, original: Forward) -> Forward:
+    """A patch's `make`, given the class."""
+    recognisers = {owner: _Recogniser(original, owner)}  # a subclass may override what the forward calls
+    if recognisers[owner].refusal:
+        raise Declined(recognisers[owner].refusal)
+
+    @functools.wraps(original)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            support.leave_to_torch(_UNKNOWN_OP, support.COMPILED)
+            return original(self, *args, **kwargs)
+        recogniser = recognisers.get(type(self)) or recognisers.setdefault(
+            type(self), _Recogniser(original, type(self))
+        )
+        y = recogniser.serve(self, args, kwargs)
+        return original(self, *args, **kwargs) if y is None else y
+
+    return forward
+
+
+def for_function(original: Forward) -> Forward:
+    """A patch's `make`."""
+    recogniser = _Recogniser(original, None)
+    if recogniser.refusal:
+        raise Declined(recogniser.refusal)
+
+    @functools.wraps(original)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            support.leave_to_torch(_UNKNOWN_OP, support.COMPILED)
+            return original(*args, **kwargs)
+        y = recogniser.serve(_NO_LAYER, args, kwargs)
+        return original(*args, **kwargs) if y is None else y
+
+    return function
+
+
+class _Recogniser:
+    """One verdict for each kind of call: the attributes that the code reads, the arguments, dtypes and autocast."""
+
+    def __init__(self, original: Forward, owner: type | None) -> None:
+        self._original, self._owner = original, owner
+        self._name = (owner or original).__name__
+        self._verdicts: dict[Hashable, Formula | str] = {}
+        self._tensors: list[str] = []  # the names, among those that the code reads, that have held a tensor
+        self._flags: list[str] = []  # the others
+        self.refusal = ""
+        try:
+            self._flags = sorted(reading.names_used(original, owner))
+        except Declined as declined:
+            self.refusal = str(declined)
+
+    def serve(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """The result; or None, counted with its reason, if the stock code must run."""
+        values = (*args, *kwargs.values()) if kwargs else args
+        try:
+            formula = self._verdicts[self._signature(layer, values, kwargs)]
+        except (KeyError, TypeError, AttributeError, IndexError, RuntimeError):
+            formula = self._decide(layer, values, kwargs)
+        if isinstance(formula, str):
+            support.leave_to_torch(_UNKNOWN_OP, f"{self._name}: {formula}")
+            return None
+
+        x, form = values[0], formula.form
+        gate = None if form.fusion == "none" else next(each for each in values[1:] if isinstance(each, Tensor))
+        weight, bias = formula.weight and getattr(layer, formula.weight), formula.bias and getattr(layer, formula.bias)
+        if not formula.keeps_order or type(x) is not Tensor or x.is_contiguous() or 0 in x.stride():
+            y: Tensor | None = serve(form, x, gate, weight, bias, formula.eps, formula.out_dtype)  # type: ignore[arg-type]
+            return y
+        if x.stride(-1) != 1 and x.stride(-1) > min(x.stride()):
+            support.leave_to_torch(form.op, "the input's last dimension is not innermost, and the output must be alike")
+            return None
+        order = [*sorted(range(x.ndim - 1), key=x.stride, reverse=True), x.ndim - 1]
+        x, gate = x.permute(order), None if gate is None else gate.permute(order)
+        y = serve(form, x, gate, weight, bias, formula.eps, formula.out_dtype)  # type: ignore[arg-type]
+        return None if y is None else y.permute([order.index(axis) for axis in range(x.ndim)])
+
+    def _signature(self, layer: Any, values: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        x = values[0]
+        if not isinstance(x, Tensor):
+            raise TypeError  # before a tracer's proxy records what is read of it
+        place = "cuda" if x.is_cuda else x.device.type
+        return (
+            x.dtype, x.ndim, x.shape[-1], place, torch.is_autocast_enabled(place) and torch.get_autocast_dtype(place),
+            *kwargs,
+            *[(each.dtype, each.shape == x.shape) if isinstance(each, Tensor) else each for each in values[1:]],
+            *map(layer.__dict__.get, self._flags),
+            *[None if (held := getattr(layer, name)) is None else (held.dtype, held.shape) for name in self._tensors],
+        )  # fmt: skip
+
+    def _decide(self, layer: Any, values: tuple[Any, ...], kwargs: dict[str, Any]) -> Formula | str:
+        """A reason that may not hold for the next call of this kind is not kept."""
+        if self.refusal:
+            return self.refusal
+        if not values or not isinstance(values[0], Tensor) or values[0].is_nested or not values[0].ndim:
+            return "its first argument is not a dense tensor"
+        if reason := support.unsupported(values[0].device, values[0].dtype) or torch_internals.interception():
+            return reason
+        others = [each for each in values[1:] if not reading.is_constant(each)]
+        if len(others) > 1 or not all(isinstance(each, Tensor) and each.is_floating_point() for each in others):
+            return "it is called with arguments that none of our formulas has"
+        attributes = {name: _attribute(layer, name) for name in (*self._flags, *self._tensors)}
+        tensors = {name: each for name, each in attributes.items() if isinstance(each, Tensor)}
+        for name, value in attributes.items():
+            if name not in tensors and not reading.is_constant(value):
+                return f"it reads {name}, which is a {type(value).__name__}"
+        if len(self._verdicts) >= _MOST_PROBES:
+            return "its arguments or attributes keep changing"
+        if not tensors.keys() <= set(self._tensors):
+            self._tensors = sorted({*self._tensors, *tensors})
+            self._flags = [name for name in self._flags if name not in tensors]
+            self._verdicts.clear()
+        verdict: Formula | str
+        try:
+            operands = {X: values[0], **dict(zip([GATE], others, strict=False)), **tensors}
+            verdict = probing.recognise(functools.partial(self._call_stock, layer, values, list(kwargs)), operands)
+        except Declined as declined:
+            verdict = str(declined)
+        return self._verdicts.setdefault(self._signature(layer, values, kwargs), verdict)
+
+    def _call_stock(self, layer: Any, values: tuple[Any, ...], keywords: list[str], operands: probing.Operands) -> Any:
+        """The same call, with the probe's tensors, on a twin of the layer that has nothing else of the job's."""
+        given = [operands[X], *(operands[GATE] if isinstance(each, Tensor) else each for each in values[1:])]
+        positional = len(given) - len(keywords)
+        args, kwargs = given[:positional], dict(zip(keywords, given[positional:], strict=True))
+        if self._owner is None:
+            return self._original(*args, **kwargs)
+        twin: Any = object.__new__(self._owner)
+        vars(twin).update(_parameters={}, _buffers={}, _modules={})
+        vars(twin).update({name: None for name, each in layer._parameters.items() if each is None})
+        vars(twin).update({name: each for name, each in vars(layer).items() if name in self._flags}, **operands)
+        return self._original(twin, *args, **kwargs)
+
+
+def _attribute(layer: Any, name: str) -> Any:
+    """What the instance itself holds. The class's methods have been read as code."""
+    return vars(layer).get(name) if hasattr(type(layer), name) else getattr(layer, name, None)

@@ -1,0 +1,66 @@
+"""Follow a forward as it runs, and stop it before it does anything that a norm would not."""
+
+from typing import Any, NoReturn
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_REDUCTIONS = {"mean", "sum", "var", "std", "var_mean", "norm", "linalg_norm", "linalg_vector_norm", "rms_norm"}
+_ALLOWED = _REDUCTIONS | {
+    *("dtype", "shape", "size", "ndim", "dim", "is_floating_point"),
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"),
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "expand_as"),
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "neg", "reciprocal"),
+    *("pow", "square", "sqrt", "rsqrt", "silu", "sigmoid", "layer_norm"),
+}
+
+
+class Stopped(BaseException):
+    """Not an `Exception`, which the forward might catch."""
+
+
+class _RowCount(int):
+    """The size of a leading dimension. It may be handed to torch; what else depends on it, no probe could cover."""
+
+    def _stop(self, *_: Any) -> NoReturn:
+        raise Stopped("it branches on its input's shape, or computes with it")
+
+    def __mul__(self, other: int) -> int:
+        return _RowCount(int.__mul__(self, other)) if isinstance(other, int) else self._stop()
+
+    __rmul__ = __mul__
+
+
+for _operator in ("eq", "ne", "lt", "le", "gt", "ge", "bool", "hash", "int", "float", "neg", "pos", "abs", "round"):
+    setattr(_RowCount, f"__{_operator}__", _RowCount._stop)
+for _operator in ("add", "sub", "truediv", "floordiv", "mod", "divmod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    setattr(_RowCount, f"__{_operator}__", _RowCount._stop)
+    setattr(_RowCount, f"__r{_operator}__", _RowCount._stop)
+
+
+class Watch(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers: set[float] = set()  # that went into an operator: eps is among them
+        self.reduced_widths: set[int] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        name = name.strip("_") if name.startswith("__") else name
+        if name not in _ALLOWED or kwargs.get("inplace") or kwargs.get("out") is not None:
+            raise Stopped(f"it uses {name}, which none of our formulas does")
+        if name in ("shape", "size"):
+            sizes = [*map(_RowCount, args[0].shape[:-1]), *args[0].shape[-1:]]
+            axis = args[1] if len(args) > 1 else kwargs.get("dim")
+            return tuple(sizes) if axis is None else sizes[axis]
+        self.numbers.update(each for each in (*args, *kwargs.values()) if isinstance(each, float))
+        if name in _REDUCTIONS and args and isinstance(args[0], Tensor) and args[0].ndim:
+            self.reduced_widths.add(args[0].shape[-1])
+        return function(*map(_plain, args), **{keyword: _plain(value) for keyword, value in kwargs.items()})
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return [_plain(each) for each in value]
+    return int.__index__(value) if isinstance(value, _RowCount) else value

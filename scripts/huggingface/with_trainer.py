@@ -1,0 +1,19 @@
+"""A `Trainer` script that knows nothing of the plugin.
+
+python scripts/huggingface/with_trainer.py --output_dir out --max_steps 6 --use-tuned-kernels
+"""
+
+from transformers import HfArgumentParser, Trainer, TrainingArguments
+
+from tiny_task import Task, pad_to_longest
+
+
+def main() -> None:
+    task, arguments = HfArgumentParser((Task, TrainingArguments)).parse_args_into_dataclasses()
+    trainer = Trainer(task.model(), arguments, pad_to_longest, task.samples())
+    trainer.train(arguments.resume_from_checkpoint)
+    trainer.save_state()
+
+
+if __name__ == "__main__":
+    main()

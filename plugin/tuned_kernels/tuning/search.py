@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from tuned_kernels.journal import summarize
 from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.keys import Config, Key
 from tuned_kernels.tuning import families, timing
-from tuned_kernels.tuning.trials import make_trial
+from tuned_kernels.tuning.trials import Trial, make_trial
 
 
 class NoCandidateError(RuntimeError):
@@ -18,7 +19,10 @@ class NoCandidateError(RuntimeError):
 
 
 def tune(key: Key, device: Device, deadline: float) -> Config | None:
-    """The best config, or None if the monotonic clock passes `deadline` before the candidates are compiled."""
+    """The best config, or None if the monotonic clock passes `deadline` before the candidates are compiled.
+
+    Raises `torch.OutOfMemoryError` if there was no room to judge the default, which may then stay.
+    """
     if time.monotonic() >= deadline:
         return None
     configs = families.candidates(key, device)
@@ -30,17 +34,26 @@ def tune(key: Key, device: Device, deadline: float) -> Config | None:
     on_device = contextlib.nullcontext() if device.interpreted else torch.cuda.device(device.place)
     with on_device, torch.no_grad():
         trial = make_trial(key, device)
-        launchers, problem = {}, "its result is wrong"
-        for config in configs:
-            try:
-                launcher = families.make_launcher(key, config, device)
-                if trial.is_right(launcher):
-                    launchers[config] = launcher
-            except torch.OutOfMemoryError:
-                raise  # says nothing of this candidate
-            except Exception as error:
-                problem = summarize(error)
-        if not launchers:
-            raise NoCandidateError(f"no config works: {problem}")
+        launchers = _working_launchers(key, configs, device, trial)
         runs = [functools.partial(trial.run, launcher) for launcher in launchers.values()]
         return list(launchers)[timing.fastest(runs, device)]
+
+
+def _working_launchers(key: Key, configs: list[Config], device: Device, trial: Trial) -> dict[Config, Any]:
+    """Of the configs that build, give the reference's result, and fit in memory at the size that is timed."""
+    launchers = {}
+    problem, default_lacked_memory = "its result is wrong", False
+    for config in configs:
+        try:
+            launcher = families.make_launcher(key, config, device)
+            if trial.is_right(launcher):
+                trial.run(launcher)
+                launchers[config] = launcher
+        except Exception as error:  # not kept: its traceback holds the candidate's buffers
+            problem = summarize(error)
+            default_lacked_memory |= config == configs[0] and isinstance(error, torch.OutOfMemoryError)
+    if launchers:
+        return launchers
+    if default_lacked_memory:
+        raise torch.OutOfMemoryError("there is no room on the device to try the candidates")
+    raise NoCandidateError(f"no config works: {problem}")

@@ -50,6 +50,14 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
+def obstacle(path: Path, is_folder: bool) -> str | None:
+    """Why no folder, or no file, can be at this absolute path, whoever asks."""
+    nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+    if nearest == path and not is_folder:
+        return "it is a folder, and must be a file" if path.is_dir() else None
+    return None if nearest.is_dir() else f"{'it' if nearest == path else nearest} is a file, and must be a folder"
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader, or a kill, meets the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)

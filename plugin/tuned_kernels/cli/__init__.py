@@ -1,50 +1,100 @@
-"""The `tuned-kernels` command."""
+"""The `tuned-kernels` command. Each subcommand is imported when it runs, since torch is slow to import."""
 
 import argparse
 import importlib
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 from tuned_kernels import flags, settings
-from tuned_kernels.cli import launch
+from tuned_kernels.cli.errors import CommandError
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_WIDEST = 2**18  # that the norm kernels take
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    # Cut here: argparse would drop a later `--`, which belongs to the command.
-    cut = arguments.index("--") if "--" in arguments else len(arguments)
-    own, command = arguments[:cut], arguments[cut + 1 :]
-
     parser = argparse.ArgumentParser(
         prog="tuned-kernels", description="Tuned Triton kernels for unmodified training scripts."
     )
     parser.add_argument("--version", action="version", version=version("tuned-kernels"))
-    commands = parser.add_subparsers(dest="name", required=True, metavar="{launch,demo,doctor}")
-    launcher = commands.add_parser(
+    commands = parser.add_subparsers(dest="name", required=True, metavar="{launch,tune,report,doctor,demo}")
+    launcher, tuner = _add_launch(commands), _add_tune(commands)
+    reporter = commands.add_parser("report", help="set the ranks' reports side by side, and check the freeze")
+    reporter.add_argument("folder", type=Path, metavar="FOLDER", help="where the job wrote its rank-N.json")
+    commands.add_parser("doctor", help="show versions, the device and the patches, and check the kernels")
+    commands.add_parser("demo", help="train a small Qwen3 on two ranks, beside a stock run")
+
+    try:
+        if arguments[:1] == ["launch"]:
+            _run("launch", *_parse_launch(launcher, arguments[1:]))
+        options = parser.parse_args(arguments)
+        if options.name == "tune":
+            if options.model is None and not options.width:
+                tuner.error("give a model's config.json, or --width")
+            _run("tune", options.model, options.width, options.dtype or _DTYPES[:1], flags.parsed(options, "--"))
+        elif options.name == "report":
+            _run("report", options.folder)
+        else:
+            _run(options.name)
+    except (CommandError, settings.SettingsError) as error:
+        parser.exit(2, f"tuned-kernels: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130)  # as a shell reports it
+
+
+def _run(name: str, *arguments: Any) -> None:
+    importlib.import_module(f"{__name__}.{name}").run(*arguments)
+
+
+def _add_launch(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
         "launch",
         usage="%(prog)s [options] -- COMMAND...",
         help="run a command with the plugin on",
         description="Run python, torchrun or accelerate launch with the plugin on in every process.",
         allow_abbrev=False,
     )
-    flags.add_settings(launcher, "--")
-    commands.add_parser("demo", help="train a small Qwen3 on two ranks, beside a stock run")
-    commands.add_parser("doctor", help="show versions and the device, and check the kernels")
+    flags.add_settings(parser, "--")
+    return parser
 
-    options, unknown = parser.parse_known_args(own)
-    try:
-        if options.name == "launch":
-            if unknown and unknown[0].startswith("--"):
-                flag = unknown[0].partition("=")[0]
-                nearest = settings.nearest(flag.removeprefix(settings.FLAG_PREFIX)).replace("_", "-")
-                raise settings.SettingsError(f"flag {flag} is not a setting; the nearest is --{nearest}")
-            if unknown or not command:
-                launcher.error("put the command after --, as in: tuned-kernels launch -- python train.py")
-            launch.run(flags.parsed(options, "--"), command)
-        elif unknown or command:
-            parser.error(f"{options.name} takes no arguments")
-        else:
-            importlib.import_module(f"{__name__}.{options.name}").run()  # these import torch, which is slow
-    except settings.SettingsError as error:
-        parser.exit(2, f"tuned-kernels: {error}\n")
+
+def _parse_launch(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The settings and the command."""
+    # Cut here: argparse would drop a later `--`, which belongs to the command.
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    (options, unknown), command = parser.parse_known_args(arguments[:cut]), arguments[cut + 1 :]
+    if unknown and unknown[0].startswith("--"):
+        flag = unknown[0].partition("=")[0]
+        nearest = settings.nearest(flag.removeprefix(settings.FLAG_PREFIX)).replace("_", "-")
+        raise settings.SettingsError(f"flag {flag} is not a setting; the nearest is --{nearest}")
+    if unknown or not command:
+        parser.error("put the command after --, as in: tuned-kernels launch -- python train.py")
+    return flags.parsed(options, "--"), command
+
+
+def _add_tune(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "tune",
+        help="build a table ahead of a job",
+        description="Tune the keys of a Transformers model, or of some widths, on this machine's GPU.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", nargs="?", type=Path, metavar="MODEL", help="a config.json, or its folder")
+    parser.add_argument(
+        "--width", action="append", type=_width, default=[], help="of a norm or an embedding; may be repeated"
+    )
+    parser.add_argument(
+        "--dtype", action="append", choices=_DTYPES, help="that the job computes in (bfloat16); may be repeated"
+    )
+    parser.add_argument("--table", metavar="FILE", help="the table to add to, in place of the setting's")
+    return parser
+
+
+def _width(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= _WIDEST):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_WIDEST}")
+    return int(text)

@@ -36,7 +36,8 @@ def fastest(runs: Sequence[Callable[[], None]], device: Device) -> int:
     """The index of the fastest run, or 0 unless another is clearly faster than the first.
 
     Each round times every run, and a time counts as a share of its round's: a card that slows as it warms
-    then slows all alike.
+    then slows all alike. Within a round it still favours the early runs, so rounds go there and back, and the
+    two directions weigh the same.
     """
     shares: list[list[float]] = [[] for _ in runs]
     for turn in range(1 if device.interpreted else _ROUNDS):
@@ -45,6 +46,6 @@ def fastest(runs: Sequence[Callable[[], None]], device: Device) -> int:
         typical = statistics.median(times.values())
         for index, seconds in times.items():
             shares[index].append(seconds / typical)
-    scores = [statistics.median(each) for each in shares]
+    scores = [statistics.fmean(statistics.median(way) for way in (each[::2], each[1::2]) if way) for each in shares]
     best = scores.index(min(scores))
     return best if scores[best] < scores[0] * (1 - _MARGIN) else 0

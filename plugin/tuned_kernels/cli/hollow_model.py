@@ -1,0 +1,83 @@
+"""A Transformers model at its full size, whose weight matrices take no memory.
+
+Nothing in its config is shrunk, so every kind of layer is there, with the job's widths and dtypes.
+"""
+
+import copy
+import importlib.util
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuned_kernels.cli.errors import CommandError
+
+_TOKENS = 8
+
+
+def read_config(path: Path) -> Any:
+    """Of a config.json or its folder, as the job's `from_pretrained` reads it."""
+    file = path / "config.json" if os.path.isdir(path) else path
+    if not os.path.isfile(file):
+        raise CommandError(f"there is no file {file}: give a model's config.json or its folder; nothing is downloaded")
+    if importlib.util.find_spec("transformers") is None:
+        raise CommandError("a config.json needs Transformers: pip install transformers, or give --width")
+    os.environ["HF_HUB_OFFLINE"] = "1"  # before the import: some models fetch kernels or a backbone as they are built
+    import transformers
+
+    try:
+        fields, _ = transformers.PreTrainedConfig.get_config_dict(file)
+        if "model_type" not in fields:
+            raise ValueError("it has no model_type")
+        if fields["model_type"] not in transformers.CONFIG_MAPPING:
+            raise ValueError(
+                f"Transformers {transformers.__version__} has no model_type {fields['model_type']!r}, and remote code "
+                "is never run; give the widths of the model's norms with --width"
+            )
+        return transformers.AutoConfig.from_pretrained(file, trust_remote_code=False)
+    except Exception as error:  # each config's class has checks of its own
+        cause = " ".join(str(error.__context__ if isinstance(error, OSError) and error.__context__ else error).split())
+        raise CommandError(f"{file} cannot be read as a model's config: {cause}") from None
+
+
+def build(config: Any, dtype: torch.dtype, place: torch.device) -> torch.nn.Module:
+    """With the dtypes that `from_pretrained(dtype=dtype)` gives."""
+    with torch.device("meta"):
+        # Eager, whatever the file names: other implementations need packages, remote code or dense weights.
+        model: Any = _model_class(config)._from_config(
+            copy.deepcopy(config), dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+        )
+    kept_wide = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    for prefix, layer in model.named_modules():
+        for name, weight in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+            is_wide = any(re.search(pattern, f"{prefix}.{name}") for pattern in kept_wide)
+            stored = () if weight.ndim > 1 else weight.shape
+            zeros = torch.zeros(stored, dtype=torch.float32 if is_wide else weight.dtype, device=place)
+            setattr(layer, name, torch.nn.Parameter(zeros.expand(weight.shape), weight.requires_grad))
+        for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, torch.zeros_like(buffer, device=place))
+    hollow: torch.nn.Module = model.train()
+    return hollow
+
+
+def run_forward(model: Any, place: torch.device) -> None:
+    ids = torch.ones(1, _TOKENS, dtype=torch.int64, device=place)
+    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    # Nothing is saved for a backward, so a matrix that an operator makes dense is freed at once.
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
+        model(input_ids=ids, use_cache=False, **decoder)
+
+
+def _model_class(config: Any) -> Any:
+    """The one that the config names, since a head may have norms of its own."""
+    import transformers
+
+    for name in config.architectures or ():
+        if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
+            return getattr(transformers, name)
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return (causal if type(config) in causal and not config.is_encoder_decoder else transformers.MODEL_MAPPING)[
+        type(config)
+    ]

@@ -1,0 +1,73 @@
+"""`tuned-kernels tune`: find the keys that a job will meet, tune those that the table lacks, and add them to it."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from tuned_kernels import files, settings
+from tuned_kernels.cli import rehearsal
+from tuned_kernels.cli.errors import CommandError
+from tuned_kernels.journal import summarize
+from tuned_kernels.launchers import device as devices
+from tuned_kernels.launchers.device import Device
+from tuned_kernels.launchers.keys import Key
+from tuned_kernels.tuning import search, table
+
+_LONGEST_KEY_S = 600
+
+
+def run(model: Path | None, widths: Sequence[int], dtypes: Sequence[str], flags: Mapping[str, str]) -> None:
+    """Exits with 1 if a key cannot be tuned."""
+    path = _table_path(flags)
+    if settings.switch(os.environ) is False:
+        raise CommandError("TUNED_KERNELS=0 keeps the plugin off, so there is nothing to tune")
+    device = devices.current()
+    if device is None:
+        raise CommandError("there is no GPU to tune on: run this on the kind of card that the job will have")
+    try:
+        saved = table.read(path, device)
+        keys = rehearsal.keys_met(model, widths, dtypes, device)
+        missing = [key for key in keys if key not in saved]
+        failures = _tune(missing, device, path)
+    except table.TableError as error:
+        raise CommandError(f"the table {path} cannot be used: {error}") from None
+    for key, problem in failures.items():
+        print(f"FAILED: {key}: {problem}")
+    print(
+        f"{len(keys)} keys on {device.name}: {len(missing) - len(failures)} tuned, "
+        f"{len(keys) - len(missing)} already in {path}"
+    )
+    if failures:
+        sys.exit(1)
+
+
+def _table_path(flags: Mapping[str, str]) -> Path:
+    path = table.location(settings.load({}, flags, os.environ, "--"))
+    if path is None:
+        raise CommandError("the setting table is none, so the tunings would be lost: name a file with --table")
+    if reason := files.obstacle(path, is_folder=False):
+        raise CommandError(f"the table cannot be kept at {path}: {reason}")
+    return path
+
+
+def _tune(keys: list[Key], device: Device, path: Path) -> dict[Key, str]:
+    """Why each key that failed did. The others are saved one by one, so that an interrupted run is not lost."""
+    failures = {}
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not keys) as progress:
+        for key in progress.track(keys, description="tuning"):
+            try:
+                config = search.tune(key, device, deadline=time.monotonic() + _LONGEST_KEY_S)
+                if config is None:
+                    raise TimeoutError(f"its candidates did not compile in {_LONGEST_KEY_S} s")
+            except Exception as error:
+                failures[key] = summarize(error)
+            else:
+                table.add(path, device, {key: config})
+    return failures

@@ -83,8 +83,67 @@ def exact_embedding_grad(ids, grad, rows, padding_idx=None, vocab_start=0):
     return grad.new_zeros(rows, grad.shape[1]).index_add_(0, ids[held] - vocab_start, grad[held])
 
 
+def draw_bags(rows, lengths, dtype=torch.int64):
+    """Skewed ids, and the offsets of bags of these lengths."""
+    starts = torch.tensor([0, *lengths], device=DEVICE).cumsum(0)
+    return (torch.rand(sum(lengths), device=DEVICE) ** 2 * rows).to(dtype), starts[:-1].to(dtype)
+
+
+def exact_bags(ids, weight, offsets, mode="sum", per_sample_weights=None, padding_idx=None, include_last_offset=False):
+    """`ops.embedding_bag` of float64 tensors, as a matrix of bags by ids times their rows."""
+    starts = [bag * ids.shape[1] for bag in range(len(ids))] if offsets is None else offsets.tolist()
+    ids = ids.reshape(-1).long()
+    bounds = ids.new_tensor(starts if include_last_offset else [*starts, len(ids)])[:, None]
+    positions = torch.arange(len(ids), device=ids.device)
+    counted = ids != (-1 if padding_idx is None else padding_idx % len(weight))
+    factors = ((bounds[:-1] <= positions) & (positions < bounds[1:]) & counted).double()
+    if mode == "mean":
+        factors = factors / factors.sum(1, keepdim=True).clamp(min=1)
+    return (factors if per_sample_weights is None else factors * per_sample_weights.reshape(-1)) @ weight[ids]
+
+
+def widened(layer):
+    """Copies in float64 of an `EmbeddingTables`' tables and states."""
+    wide = [table.detach().double().clone().requires_grad_() for table in layer.weights]
+    return wide, [state.double().clone() for state in layer.buffers()]
+
+
+def check_tables(layer, batches, kernels=True):
+    """One step of an `EmbeddingTables`: its outputs, and its gradients or its update, against float64."""
+    import tuned_kernels as tk
+
+    before = tk.report().calls["embedding_tables"]
+    wide, states = widened(layer)
+    exact = [exact_bags(ids, table, offsets, layer.mode) for table, (ids, offsets) in zip(wide, batches, strict=True)]
+    outputs = layer(*zip(*batches, strict=True))
+    upstream = [torch.randn_like(each) for each in outputs]
+    layer.zero_grad()
+    torch.autograd.backward(outputs, upstream)
+    grads = torch.autograd.grad(exact, wide, [each.double() for each in upstream])
+    assert tk.report().calls["embedding_tables"] == {
+        "triton": before["triton"] + kernels,
+        "torch": before["torch"] + (not kernels),
+    }
+    for index, (table, grad) in enumerate(zip(layer.weights, grads, strict=True)):
+        assert outputs[index].dtype == table.dtype
+        assert_rounded(outputs[index].detach(), exact[index].detach())
+        if layer.optimizer is None:
+            assert_rounded(table.grad, grad)
+            continue
+        if layer.optimizer == "rowwise_adagrad":
+            grad = exact_adagrad_(states[index], grad, layer.eps)
+            assert_rounded(layer.state[index], states[index])
+        assert table.grad is None
+        assert_rounded(table.detach(), wide[index].detach() - layer.lr * grad)
+
+
+def exact_adagrad_(state, grad, eps):
+    """Add to row-wise Adagrad's state, and return what the learning rate multiplies."""
+    return grad / (state.add_(grad.square().mean(1)).sqrt() + eps)[:, None]
+
+
 def record_launches(set_attribute=setattr):
-    from tuned_kernels.launchers import build, embedding, norm
+    from tuned_kernels.launchers import bag_backward, bag_forward, build, embedding, norm
 
     launched = []
 
@@ -92,7 +151,7 @@ def record_launches(set_attribute=setattr):
         launch = build.build(variant, device)
         return lambda *arguments: (launched.append(variant), launch(*arguments))[1]
 
-    for module in (norm, embedding):
+    for module in (norm, embedding, bag_forward, bag_backward):
         set_attribute(module, "build", recording)
     return launched
 

@@ -1,7 +1,7 @@
-"""torch.nn's RMSNorm, LayerNorm and Embedding, and every subclass that calls their forward."""
+"""torch.nn's RMSNorm, LayerNorm, Embedding and EmbeddingBag, and every subclass that calls their forward."""
 
 from tuned_kernels import register_patch
-from tuned_kernels.ops import layers
+from tuned_kernels.ops import bags, layers
 from tuned_kernels.ops.forwards import trying_first
 
 
@@ -11,3 +11,4 @@ def register() -> None:
         "torch.layer_norm", "torch.nn.modules.normalization:LayerNorm.forward", trying_first(layers.layer_norm)
     )
     register_patch("torch.embedding", "torch.nn.modules.sparse:Embedding.forward", trying_first(layers.embedding))
+    register_patch("torch.embedding_bag", "torch.nn.modules.sparse:EmbeddingBag.forward", bags.trying_first)

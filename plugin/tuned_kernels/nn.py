@@ -1,16 +1,19 @@
-"""torch.nn's layers on the tuned kernels, with the same arguments and state_dict. They need no `enable()`."""
+"""Layers on the tuned kernels. They need no `enable()`, and torch.nn's keep their arguments and state_dict."""
 
 import functools
 import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
-from tuned_kernels.ops import layers
+from tuned_kernels.ops import checks, layers, tables
 from tuned_kernels.ops.forwards import trying_first
 
-__all__ = ["Embedding", "LayerNorm", "RMSNorm"]
+__all__ = ["Embedding", "EmbeddingTables", "LayerNorm", "RMSNorm"]
 
-# Each falls back on the stock forward, unwrapped since it may be patched by now.
+# Each of torch.nn's falls back on the stock forward, unwrapped since it may be patched by now.
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -25,3 +28,76 @@ class Embedding(torch.nn.Embedding):
     forward = trying_first(functools.partial(layers.embedding, routed=False))(
         inspect.unwrap(torch.nn.Embedding.forward)
     )
+
+
+class EmbeddingTables(torch.nn.Module):
+    """Many tables of bags, of the `(rows, width)` in `shapes`, that share their launches forward and backward.
+
+    With an `optimizer`, "sgd" or "rowwise_adagrad", every backward updates the rows that it touches and stores no
+    gradient. Gradient accumulation, loss scaling and clipping therefore do not reach the tables.
+    """
+
+    def __init__(
+        self,
+        shapes: Iterable[tuple[int, int]],
+        *,
+        mode: str = "sum",
+        optimizer: str | None = None,
+        lr: float = 0.01,
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__()
+        checks.choice("mode", mode, ("sum", "mean"))
+        checks.choice("optimizer", optimizer, (None, "sgd", "rowwise_adagrad"))
+        self.mode, self._optimizer, self.lr, self.eps = mode, optimizer, lr, eps
+        shapes = _checked_shapes(shapes)
+        self.weights = torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
+        if optimizer == "rowwise_adagrad":
+            self.state = _RowStates(rows for rows, _ in shapes)
+
+    @property
+    def optimizer(self) -> str | None:
+        return self._optimizer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("lr", "eps"):
+            checks.magnitude(name, value)
+        super().__setattr__(name, value)
+
+    def forward(self, ids: Sequence[Tensor], offsets: Sequence[Tensor | None]) -> list[Tensor]:
+        """For each table, its ids and where each bag starts in them; or a bag in each row of the ids, and None."""
+        return tables.pool_tables(self, ids, offsets)
+
+    def extra_repr(self) -> str:
+        fused = f", optimizer={self.optimizer!r}, lr={self.lr}" if self.optimizer else ""
+        return f"mode={self.mode!r}{fused}"
+
+
+def _checked_shapes(shapes: Any) -> list[tuple[int, int]]:
+    listed = list(shapes) if isinstance(shapes, Iterable) else []
+    if not listed or not all(isinstance(shape, (list, tuple)) and len(shape) == 2 for shape in listed):
+        raise ValueError(f"shapes must list the (rows, width) of at least one table, got {shapes!r}")
+    for index, (rows, width) in enumerate(listed):
+        checks.integer(f"the rows of shapes[{index}]", rows, 1)
+        checks.integer(f"the width of shapes[{index}]", width, 1)
+    return [(int(rows), int(width)) for rows, width in listed]
+
+
+class _RowStates(torch.nn.Module):
+    """Row-wise Adagrad's sum for each row of each table. In 16 bits it would soon stop growing, so it stays fp32."""
+
+    def __init__(self, rows: Iterable[int]) -> None:
+        super().__init__()
+        for index, count in enumerate(rows):
+            self.register_buffer(str(index), torch.zeros(count, dtype=torch.float32))
+
+    def __getitem__(self, index: int) -> Tensor:
+        state: Tensor = getattr(self, str(index))
+        return state
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_precision(state: Tensor) -> Tensor:
+            converted = fn(state)
+            return converted if converted.itemsize >= 4 else state.to(converted.device, torch.float32)
+
+        return super()._apply(keeping_precision, recurse)  # type: ignore[no-any-return, no-untyped-call]

@@ -25,12 +25,17 @@ PROGRAM = """
     keys = [NormForwardKey(norm) for norm in norms]
     keys += [NormBackwardKey(norm, bool(norm.weight), bool(norm.bias)) for norm in norms]
     keys += [EmbeddingKey(768, "int64", half, full, 4, True)]
+    keys += [BagForwardKey((15, 128), full, "mean", "int32"), BagBackwardKey((15, 128), full, "sum", "rowwise_adagrad")]
+    keys += [BagForwardKey((512,), half, "weighted", "int64"), BagBackwardKey((512,), half, "weighted", "gradient")]
     for key in keys:
         for variant in families.variants(key, families.candidates(key, device)[0], device):
             compiled = compile_variant(variant, device)
             print(variant.kernel.__name__)
             assert compiled.metadata.shared <= device.shared_memory
             if nvidia and variant.kernel.__name__.startswith("norm") and key.norm.width > 1:
+                assert ".v4.b32" in compiled.asm["ptx"], f"{key} has lost its 16-byte accesses"
+                assert "atom." not in compiled.asm["ptx"]
+            if nvidia and variant.kernel.__name__ in ("pool_bags", "sum_table_runs") and key.table == full:
                 assert ".v4.b32" in compiled.asm["ptx"], f"{key} has lost its 16-byte accesses"
                 assert "atom." not in compiled.asm["ptx"]
 """
@@ -40,4 +45,5 @@ PROGRAM = """
 def test_every_kernel_compiles_with_no_gpu(target):
     compiled = set(run_python(PROGRAM, target, TRITON_INTERPRET=None).stdout.split())
     norms = {"norm_forward", "norm_forward_moments", "norm_backward", "norm_backward_sums", "fold"}
-    assert compiled == norms | {"sort_blocks", "merge_blocks", "sum_runs"}
+    bags = {"list_ids", "pool_bags", "line_up", "sum_table_runs", "dot_rows"}
+    assert compiled == norms | bags | {"sort_blocks", "merge_blocks", "sum_runs"}

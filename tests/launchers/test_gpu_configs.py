@@ -5,9 +5,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import DEVICE, ON_GPU, assert_rounded, check_norm, exact_embedding_grad, h100, kernel_names, randn
+import tuned_kernels as tk
+from helpers import (
+    DEVICE,
+    ON_GPU,
+    assert_rounded,
+    check_norm,
+    check_tables,
+    draw_bags,
+    exact_embedding_grad,
+    h100,
+    kernel_names,
+    randn,
+)
 from tuned_kernels import ops
-from tuned_kernels.launchers.keys import Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.launchers.keys import BagBackwardKey, BagForwardKey, Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.launchers.layout import bag_vector, width_class
 from tuned_kernels.tuning import families
 from tuned_kernels.tuning.tuner import current
 
@@ -102,6 +115,25 @@ def test_every_embedding_candidate_matches_float64(width):
             ops.embedding_backward_(torch.zeros(65, width, device=DEVICE), ids, grad),
             exact_embedding_grad(ids, grad, 65),
         )
+
+
+def test_every_candidate_for_tables_matches_float64():
+    widths = [1, 6, 16, 40, 128, 256, 300, 4096] if ON_GPU else [6, 256]
+    layer = tk.nn.EmbeddingTables([(9, width) for width in widths], mode="mean", optimizer="rowwise_adagrad").to(DEVICE)
+    batches = [draw_bags(9, [0, 1, 40, 7] * 99 if ON_GPU else [0, 1, 5] if width < 256 else [34]) for width in widths]
+    check_tables(layer, batches)
+    for _ in each_candidate():
+        check_tables(layer, batches)
+
+
+@given(st.integers(1, 8192))
+def test_every_table_has_configs_that_a_gpu_can_launch(width):
+    widths = (width_class(width),)
+    assert (widths[0] >= width, bag_vector(widths[0])) == (True, bag_vector(width))
+    for key in (BagForwardKey(widths, "float32", "sum", "int64"), BagBackwardKey(widths, "float32", "sum", "sgd")):
+        for config in families.candidates(key, h100()):
+            assert width <= config.tile <= 16 * 32 * config.warps <= 8192
+            assert config.chunk % config.unroll == 0
 
 
 @given(st.integers(1, 2**18), st.sampled_from(["float32", "bfloat16"]), st.sampled_from(["none", "gate_after"]))

@@ -8,7 +8,10 @@ import torch
 from torch import nn
 
 import tuned_kernels as tk
-from helpers import DEVICE, FLOATS, assert_rounded, randn
+from helpers import DEVICE, FLOATS, assert_rounded, draw_bags, exact_bags, randn
+from tuned_kernels.launchers.bags import Bags
+from tuned_kernels.ops import bag_call, bag_groups
+from tuned_kernels.tuning.tuner import Tuner
 
 LAYERS = {"rms_norm": nn.RMSNorm, "layer_norm": nn.LayerNorm}
 
@@ -57,6 +60,11 @@ def test_rms_norms_default_eps_is_torchs(dtype):
         (lambda: nn.Embedding(9, 8, sparse=True), "embedding"),
         (lambda: nn.Embedding(9, 8, scale_grad_by_freq=True), "embedding"),
         (lambda: nn.Embedding(9, 8, dtype=torch.float64), "embedding"),
+        (lambda: nn.EmbeddingBag(9, 8, mode="max"), "embedding_bag"),
+        (lambda: nn.EmbeddingBag(9, 8, max_norm=1.0), "embedding_bag"),
+        (lambda: nn.EmbeddingBag(9, 8, sparse=True), "embedding_bag"),
+        (lambda: nn.EmbeddingBag(9, 8, scale_grad_by_freq=True), "embedding_bag"),
+        (lambda: nn.EmbeddingBag(9, 8, dtype=torch.float64), "embedding_bag"),
         (lambda: nn.LayerNorm((3, 8)), "layer_norm"),
         (lambda: nn.RMSNorm(8, dtype=torch.float64), "rms_norm"),
     ],
@@ -64,7 +72,7 @@ def test_rms_norms_default_eps_is_torchs(dtype):
 def test_an_unsupported_layer_runs_its_stock_forward_and_is_counted(make, op):
     stock = randomized(make())
     layer = copy.deepcopy(stock)
-    x = torch.tensor([1, 1, 4], device=DEVICE) if op == "embedding" else randn(2, 3, 8, dtype=stock.weight.dtype)
+    x = torch.tensor([[1, 1, 4]], device=DEVICE) if "embedding" in op else randn(2, 3, 8, dtype=stock.weight.dtype)
     stock(x).sin().sum().backward()
     tk.enable()
     layer(x).sin().sum().backward()
@@ -82,7 +90,7 @@ def test_a_wrong_width_is_the_stock_error_before_any_launch(op, affine, launches
 
 
 def test_patch_undo_and_patch_again_bring_the_very_same_objects_back():
-    classes = (nn.RMSNorm, nn.LayerNorm, nn.Embedding)
+    classes = (nn.RMSNorm, nn.LayerNorm, nn.Embedding, nn.EmbeddingBag)
     before, init = [dict(vars(each)) for each in classes], torch.distributed.init_process_group
     layer = nn.LayerNorm(8, device=DEVICE)
     for _ in range(2):
@@ -146,3 +154,62 @@ def test_our_own_layers_take_torchs_state_dict_and_need_no_enable():
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
     assert [tk.report().calls[op]["triton"] for op in ("embedding", "rms_norm", "layer_norm")] == [1, 1, 1]
     torch.testing.assert_close(ours.double()(ids), stock.double()(ids))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_a_patched_bag_takes_the_layers_options_and_matches_float64(mode):
+    options = {"mode": mode, "padding_idx": -1, "include_last_offset": True}
+    layer, (ids, offsets) = nn.EmbeddingBag(3, 8, device=DEVICE, **options), draw_bags(3, [4, 0, 9, 0])
+    weights = randn(13, grad=False) if mode == "sum" else None
+    wide = randomized(layer).weight.detach().double().requires_grad_()
+    tk.enable()
+    pooled = layer(input=ids, offsets=offsets, per_sample_weights=weights)
+    exact = exact_bags(ids, wide, offsets, per_sample_weights=weights, **options)
+    (pooled.sum() + exact.sum()).backward()
+    assert_rounded(pooled.detach(), exact.detach())
+    assert_rounded(layer.weight.grad, wide.grad)
+    assert tk.report().calls["embedding_bag"] == {"triton": 1, "torch": 0}
+
+
+def test_a_small_batch_of_bags_stays_with_pytorch_and_its_keys_are_met(monkeypatch, launches):
+    monkeypatch.setattr(Tuner, "routes", lambda self, device: True)
+    layer, ids = nn.EmbeddingBag(9, 8, device=DEVICE), torch.randint(9, (2**10, 2**5), device=DEVICE)
+    expected = layer(ids)
+    tk.enable()
+    assert torch.equal(layer(ids), expected)
+    assert "too small" in tk.report().fallbacks[0]["reason"]
+    assert ([each["key"]["kernel"] for each in tk.report().configs], launches) == (["bag_forward", "bag_backward"], [])
+
+
+def test_bad_arguments_to_a_bag_get_the_stock_error(launches):
+    tk.enable()
+    with pytest.raises(ValueError, match="offsets has to be a 1D Tensor"):
+        nn.EmbeddingBag(9, 8, device=DEVICE)(torch.tensor([1], device=DEVICE))
+    assert not launches
+
+
+def test_a_gpus_stock_layer_puts_every_id_in_a_bag_and_so_can_the_kernels():
+    table, ids = torch.eye(4, device=DEVICE), torch.arange(4, device=DEVICE)
+    (group,) = bag_groups.groups_for([table], ids.dtype, "sum", None)
+    batches = [Bags(ids, ids[1:], 2, stretched=True)]
+    assert group.refusal([table], batches) is None
+    (pooled,), listing = bag_call.on_kernels(bag_call.Call("embedding_bag", group, batches, [""]), [table])
+    assert (pooled.tolist(), listing.owners.tolist()) == ([[1, 1, 0, 0], [0, 0, 1, 1]], [0, 0, 1, 1])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda layer, ids: torch.jit.script(layer),
+        lambda layer, ids: torch.jit.trace(layer, ids),
+        lambda layer, ids: torch.export.export(layer, (ids,)).module(),
+        lambda layer, ids: torch.compile(layer, backend="eager", fullgraph=True),
+    ],
+    ids=["script", "trace", "export", "compile"],
+)
+def test_a_patched_bag_can_be_converted(convert):
+    layer, ids = nn.EmbeddingBag(9, 8, device=DEVICE), torch.tensor([[1, 8], [3, 3]], device=DEVICE)
+    expected = layer(ids)
+    tk.enable()
+    torch.testing.assert_close(convert(layer, ids.flip(0))(ids), expected)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tuned_kernels.kernels.chain import admit_next, await_previous
-from tuned_kernels.kernels.rows import row_starts
+from tuned_kernels.kernels.rows import row_starts, store_per_row
 from tuned_kernels.kernels.token_sort import NO_ROW, PAST_THE_END
 
 NO_SOURCE = tl.constexpr(2**32 - 1)  # an entry that only keeps its run in one piece; as int32 it is negative
@@ -14,7 +14,7 @@ NO_SOURCE = tl.constexpr(2**32 - 1)  # an entry that only keeps its run in one p
 
 @dataclass(frozen=True)
 class RunSumSpec:
-    width: int
+    width: int  # or a bound on it, where it is a run-time value
     grad_vector: int  # elements that one aligned load takes
     table_vector: int
     accumulate: bool  # else the table holds zeros, and is not read
@@ -23,6 +23,9 @@ class RunSumSpec:
     tile_chunks: int
     tile_columns: int
     chained: bool
+    scaled: bool = False  # each entry's gradient has a factor of its own
+    descend: bool = False  # the table takes a step against the sum
+    adaptive: bool = False  # whose size is row-wise Adagrad's, for which a tile must hold whole rows
 
 
 @triton.jit
@@ -43,23 +46,58 @@ def sum_runs(
     count: tl.int64,
     spec: tl.constexpr,
 ) -> None:
+    """`sum_tile` over the entries of one table."""
+    admit_next(spec.chained)
+    await_previous(spec.chained)
+    sum_tile(
+        tl.program_id(0),
+        entries,
+        grad,
+        table,
+        next_entries,
+        partials,
+        grad_layout,
+        table_stride,
+        count,
+        spec.width,
+        spec,
+    )
+
+
+@triton.jit
+def sum_tile(
+    program: tl.tensor,
+    entries: tl.tensor,
+    grad: tl.tensor,
+    table: tl.tensor,
+    next_entries: tl.tensor,
+    partials: tl.tensor,
+    grad_layout: tl.tuple,
+    table_stride: tl.int64,
+    count: tl.int64,
+    width: tl.int32,
+    spec: tl.constexpr,
+    scales: tl.tensor = None,
+    state: tl.tensor = None,
+    lr: tl.float32 = None,
+    eps: tl.float32 = None,
+) -> None:
     """table[row] += the fp32 sum of grad[position] over the sorted entries of that row, rounded once.
+
+    With `descend` the row gets -lr * sum instead. With `adaptive`, state[row] += mean(sum²), and the row gets
+    -lr * sum / (sqrt(state[row]) + eps).
 
     A program owns some columns of a few chunks of entries, however many runs they hold, so skewed ids cost the
     same as uniform ones. It reads each gradient row once, and reads and writes the table row of each run that lies
     within a chunk. A run that crosses the boundary b between chunks leaves its two sides in rows 2b and 2b + 1 of
     `partials`. With `next_entries` these are the same problem at a fraction of the size, for the next launch.
     """
-    admit_next(spec.chained)
-    await_previous(spec.chained)
     unroll: tl.constexpr = spec.unroll
     column_tiles: tl.constexpr = (spec.width + spec.tile_columns - 1) // spec.tile_columns
-    column_tile = tl.program_id(0) % column_tiles
+    column_tile = program % column_tiles
     columns = column_tile * spec.tile_columns + tl.arange(0, spec.tile_columns)[None, :]
-    inside = columns < spec.width
-    chunks = (tl.program_id(0) // column_tiles).to(tl.int64) * spec.tile_chunks + tl.arange(0, spec.tile_chunks)[
-        :, None
-    ]
+    inside = columns < width
+    chunks = (program // column_tiles).to(tl.int64) * spec.tile_chunks + tl.arange(0, spec.tile_chunks)[:, None]
     start, end = chunks * spec.chunk, chunks * spec.chunk + spec.chunk
 
     first_row, last_row = _read_entry(entries, start, count)[0], _read_entry(entries, end - 1, count)[0]
@@ -83,19 +121,31 @@ def sum_runs(
             targets = table + row.to(tl.int64) * table_stride * spec.table_vector + columns
             whole = ends & (row != entering) & inside
             previous = tl.load(targets, whole, 0.0) if spec.accumulate else addend
-            loaded += ((addend, previous, targets, ends, whole),)
+            scale, squares = 1.0, 0.0
+            if spec.scaled:
+                scale = tl.load(scales + start + offset + index, row != NO_ROW, 0.0)
+            if spec.adaptive:
+                squares = tl.load(state + row, ends & (row != entering), 0.0)
+            loaded += ((addend, previous, targets, ends, whole, scale, squares),)
         for index in tl.static_range(unroll):
-            addend, previous, targets, ends, whole = loaded[index]
-            total += addend.to(tl.float32)
-            tl.store(targets, previous.to(tl.float32) + total if spec.accumulate else total, whole)
+            addend, previous, targets, ends, whole, scale, squares = loaded[index]
+            total += addend.to(tl.float32) * scale if spec.scaled else addend.to(tl.float32)
+            change = total
+            if spec.adaptive:
+                squares += tl.sum(tl.where(inside, total * total, 0.0), 1, keep_dims=True) / width
+                store_per_row(state, read[index][0], squares, whole, columns, spec.table_vector)
+                change = total * (-lr / (tl.sqrt(squares) + eps))
+            elif spec.descend:
+                change = total * -lr
+            tl.store(targets, previous.to(tl.float32) + change if spec.accumulate else change, whole)
             entering_total = tl.where(ends & (read[index][0] == entering), total, entering_total)
             total = tl.where(ends, 0.0, total)
     tl.store(
-        partials + entering_slot * spec.width + columns,
+        partials + entering_slot * width + columns,
         entering_total,
         (entering != NO_ROW) & (entering != leaving) & inside,
     )
-    tl.store(partials + leaving_slot * spec.width + columns, total, (leaving != NO_ROW) & inside)
+    tl.store(partials + leaving_slot * width + columns, total, (leaving != NO_ROW) & inside)
 
     if column_tile == 0:
         # A run that passes right through the chunk has its whole sum in the leaving slot.

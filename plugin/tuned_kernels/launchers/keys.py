@@ -8,6 +8,8 @@ from msgspec import Struct
 Kind = Literal["rms", "layer", "l2"]
 Fusion = Literal["none", "add", "gate_before", "gate_after"]
 Activation = Literal["silu", "sigmoid"]
+Pooling = Literal["sum", "mean", "weighted"]
+Update = Literal["gradient", "sgd", "rowwise_adagrad"]  # what becomes of a row's sum
 
 
 @dataclass(frozen=True)  # torch.compile can trace one of these, and not a Struct
@@ -53,6 +55,22 @@ class EmbeddingKey(Struct, frozen=True, tag_field="kernel", tag="embedding_backw
     accumulate: bool  # else the table is known to hold zeros
 
 
+class BagForwardKey(Struct, frozen=True, tag_field="kernel", tag="bag_forward"):
+    """The tables that one launch pools. `table` and `ids` are dtypes."""
+
+    widths: tuple[int, ...]  # each stands for all that have its `layout.width_class`
+    table: str
+    pooling: Pooling
+    ids: str
+
+
+class BagBackwardKey(Struct, frozen=True, tag_field="kernel", tag="bag_backward"):
+    widths: tuple[int, ...]
+    table: str
+    pooling: Pooling
+    update: Update
+
+
 class NormConfig(Struct, frozen=True, tag_field="family", tag="norm"):
     warps: int
     tile_rows: int
@@ -74,5 +92,12 @@ class EmbeddingConfig(Struct, frozen=True, tag_field="family", tag="embedding"):
     fan_in: int
 
 
-Key = NormForwardKey | NormBackwardKey | EmbeddingKey
-Config = NormConfig | EmbeddingConfig
+class BagConfig(Struct, frozen=True, tag_field="family", tag="bag"):
+    warps: int
+    tile: int  # elements that a program holds: one row of the widest table, or more; narrower tables get more rows
+    unroll: int
+    chunk: int = 0  # in backward, a run longer than this is split over programs
+
+
+Key = NormForwardKey | NormBackwardKey | EmbeddingKey | BagForwardKey | BagBackwardKey
+Config = NormConfig | EmbeddingConfig | BagConfig

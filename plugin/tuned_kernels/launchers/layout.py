@@ -9,6 +9,7 @@ import torch
 Layout = tuple[int, int, int, int, int]
 
 VECTOR_BYTES = 16
+BAG_VECTOR = 4  # whatever the dtype, so that 16-bit rows and their fp32 sums are dealt to threads alike
 
 
 def itemsize(dtype: str) -> int:
@@ -23,6 +24,16 @@ def dtype_name(dtype: torch.dtype) -> str:
 def vector_for(width: int, *dtypes: str) -> int:
     """The most elements that one load can take of every dense row of this width."""
     return math.gcd(width, VECTOR_BYTES // min(map(itemsize, dtypes)))
+
+
+def bag_vector(width: int) -> int:
+    return math.gcd(width, BAG_VECTOR)
+
+
+@functools.cache
+def width_class(width: int) -> int:
+    """The widest table that the bag kernels serve with the same code: as many columns, and loads of the same size."""
+    return max(1 << (width - 1).bit_length(), 16) - bag_vector(width) % BAG_VECTOR
 
 
 def pointer(dtype: str, vector: int) -> tuple[str, int]:

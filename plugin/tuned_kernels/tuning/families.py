@@ -12,11 +12,22 @@ from typing import Any
 import msgspec
 import triton
 
+from tuned_kernels.launchers.bag_backward import BagBackward
+from tuned_kernels.launchers.bag_forward import BagForward
 from tuned_kernels.launchers.build import Variant, compile_variant, is_compiled
 from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.embedding import EmbeddingBackward
-from tuned_kernels.launchers.keys import Config, EmbeddingKey, Key, NormBackwardKey, NormForwardKey
+from tuned_kernels.launchers.keys import (
+    BagBackwardKey,
+    BagForwardKey,
+    Config,
+    EmbeddingKey,
+    Key,
+    NormBackwardKey,
+    NormForwardKey,
+)
 from tuned_kernels.launchers.norm import NormBackward, NormForward
+from tuned_kernels.tuning.bag_configs import bag_backward_configs, bag_forward_configs
 from tuned_kernels.tuning.embedding_configs import embedding_configs
 from tuned_kernels.tuning.norm_configs import backward_configs, forward_configs
 
@@ -24,6 +35,8 @@ _FAMILIES: dict[type, tuple[Any, Callable[[Any, Device], list[Any]]]] = {
     NormForwardKey: (NormForward, forward_configs),
     NormBackwardKey: (NormBackward, backward_configs),
     EmbeddingKey: (EmbeddingBackward, embedding_configs),
+    BagForwardKey: (BagForward, bag_forward_configs),
+    BagBackwardKey: (BagBackward, bag_backward_configs),
 }
 
 

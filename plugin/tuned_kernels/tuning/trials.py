@@ -7,14 +7,23 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from tuned_kernels.launchers import reference
+from tuned_kernels.launchers import bag_reference, reference
+from tuned_kernels.launchers.bags import Bags, Listing, Step
 from tuned_kernels.launchers.device import Device
-from tuned_kernels.launchers.keys import EmbeddingKey, Key, NormBackwardKey, NormForwardKey
+from tuned_kernels.launchers.keys import (
+    BagBackwardKey,
+    BagForwardKey,
+    EmbeddingKey,
+    Key,
+    NormBackwardKey,
+    NormForwardKey,
+)
 from tuned_kernels.launchers.layout import itemsize
 
 _INPUT_BYTES = 2**26  # more than an L2 cache holds, and two sets take turns: every run starts cold
 _CHECKED_ELEMENTS = 2**22  # enough for each program to loop
 _EPS = 1e-5
+_LONGEST_BAG = 40
 
 
 class Trial(Protocol):
@@ -24,6 +33,10 @@ class Trial(Protocol):
 
 
 def make_trial(key: Key, device: Device) -> Trial:
+    if isinstance(key, BagForwardKey):
+        return _BagForwardTrial(key, device)
+    if isinstance(key, BagBackwardKey):
+        return _BagBackwardTrial(key, device)
     return _EmbeddingTrial(key, device) if isinstance(key, EmbeddingKey) else _NormTrial(key, device)
 
 
@@ -111,3 +124,79 @@ class _EmbeddingTrial:
     def is_right(self, launcher: Any) -> bool:
         launcher.run(self._table.zero_(), *self._checked, 0, -1)
         return _matches([self._table], [self._expected])
+
+
+class _BagTrial:
+    """A table of each width. The batches are large when they are timed, and small when they are checked."""
+
+    def __init__(self, key: BagForwardKey | BagBackwardKey, device: Device, ids: str) -> None:
+        self._key, self._random, self._ids, self._place = key, _Random(device), ids, device.place
+        columns = sum(key.widths)
+        self._rows = 20 if device.interpreted else min(_INPUT_BYTES // (columns * itemsize(key.table)), 2**18)
+        self._timed_bags = 3 if device.interpreted else min(_INPUT_BYTES // (columns * 4), 2**13)
+        self._checked_bags = min(self._timed_bags, _CHECKED_ELEMENTS // (columns * _LONGEST_BAG) + 1)
+        self._tables = [self._random.normal(key.table, self._rows, width) for width in key.widths]
+
+    def _batches(self, size: int) -> list[Bags]:
+        lengths = [17 * bag % _LONGEST_BAG + 1 for bag in range(size)]
+        *starts, count = itertools.accumulate(lengths, initial=0)
+        offsets = torch.tensor(starts, device=self._place)
+        weights = self._random.normal(self._key.table if self._key.pooling == "weighted" else None, count)
+        return [
+            Bags(self._random.skewed_ids(self._ids, count, self._rows), offsets, size, sample_weights=weights)
+            for _ in self._tables
+        ]
+
+
+class _BagForwardTrial(_BagTrial):
+    def __init__(self, key: BagForwardKey, device: Device) -> None:
+        super().__init__(key, device, key.ids)
+        self._sets = itertools.cycle([self._batches(self._timed_bags) for _ in range(2)])
+        self._checked = self._batches(self._checked_bags)
+        mode = "mean" if key.pooling == "mean" else "sum"
+        self._expected = []
+        for table, bags in zip(self._tables, self._checked, strict=True):
+            weights = None if bags.sample_weights is None else bags.sample_weights.float()
+            self._expected.append(bag_reference.pool(table.float(), bags._replace(sample_weights=weights), mode))
+
+    def run(self, launcher: Any) -> None:
+        launcher.run(self._tables, next(self._sets))
+
+    def is_right(self, launcher: Any) -> bool:
+        return _matches(launcher.run(self._tables, self._checked)[0], self._expected)
+
+
+class _BagBackwardTrial(_BagTrial):
+    def __init__(self, key: BagBackwardKey, device: Device) -> None:
+        super().__init__(key, device, "int64")
+        self._sets = itertools.cycle([self._arguments(self._timed_bags) for _ in range(2)])
+        self._checked = self._arguments(self._checked_bags)
+        self._states = [table.new_zeros(self._rows, dtype=torch.float32) for table in self._tables]
+        adaptive = key.update == "rowwise_adagrad"
+        # A step of -1 from zeros leaves the gradient.
+        self._step = Step(-1.0, _EPS, self._states if adaptive else None)
+        bag_reference.update_(self._cleared(), *self._checked, self._step, key.pooling)
+        self._expected = [each.clone() for each in (*self._tables, *self._states)]
+
+    def _arguments(self, size: int) -> tuple[Listing, list[Tensor]]:
+        listing = bag_reference.list_ids(self._tables, self._batches(size), self._key.pooling)
+        return listing, [self._random.normal(self._key.table, size, width) for width in self._key.widths]
+
+    def _cleared(self) -> list[Tensor]:
+        for each in (*self._tables, *self._states):
+            each.zero_()
+        return self._tables
+
+    def run(self, launcher: Any) -> None:
+        launcher.run(self._tables, *next(self._sets), self._step)
+
+    def is_right(self, launcher: Any) -> bool:
+        launcher.run(self._cleared(), *self._checked, self._step)
+        if not _matches([*self._tables, *self._states], self._expected):
+            return False
+        if self._key.pooling != "weighted":
+            return True
+        listing, (grad,) = self._checked
+        (table,) = self._tables
+        table.copy_(self._random.normal(self._key.table, *table.shape))
+        return _matches([launcher.dots(table, listing, grad)], [bag_reference.dots(table, listing, grad)])

@@ -1,0 +1,104 @@
+"""Pool the bags of many tables, from the ids that `list_ids` listed."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tuned_kernels.kernels.chain import await_previous
+from tuned_kernels.kernels.records import at, read_record
+from tuned_kernels.kernels.rows import store_per_row
+
+
+@dataclass(frozen=True)
+class PoolTile:
+    bags: int
+    columns: int
+    vector: int  # elements that one aligned load takes
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    tiles: tuple[PoolTile, ...]
+    table: tl.dtype
+    mean: bool
+    weighted: bool
+    unroll: int  # ids of a bag whose rows are in flight together
+    chained: bool
+
+
+class PoolRecord(NamedTuple):
+    """Tensors are given by their addresses."""
+
+    first_program: int
+    kind: int  # its tile's place in the spec
+    table: int
+    rows: int
+    width: int
+    first_key: int
+    pooled: int
+    bag_count: int
+    first_bag: int
+
+
+_FIELDS = tl.constexpr(len(PoolRecord._fields))
+
+
+@triton.jit
+def pool_bags(
+    records: tl.tensor,
+    keys: tl.tensor,
+    scales: tl.tensor,
+    bounds: tl.tensor,
+    record_count: tl.int64,
+    spec: tl.constexpr,
+) -> None:
+    """pooled[bag] = the fp32 sum, weighted sum or mean of table[id] over the bag's ids, rounded once.
+
+    A program owns the whole rows of a few bags of one table, in the tile that suits its width. It reads a table row
+    for each id, and writes each bag once. `scales` has a weight for each id, or gets one over the size of each bag.
+    """
+    await_previous(spec.chained)
+    record = read_record(records, record_count, _FIELDS)
+    for kind in tl.static_range(len(spec.tiles)):
+        if record[1] == kind:
+            _pool_tile(record, keys, scales, bounds, spec, kind)
+
+
+@triton.jit
+def _pool_tile(
+    record: tl.tuple, keys: tl.tensor, scales: tl.tensor, bounds: tl.tensor, spec: tl.constexpr, kind: tl.constexpr
+) -> None:
+    tile: tl.constexpr = spec.tiles[kind]
+    program, _, table, rows, width, first_key, pooled, bag_count, first_bag = record
+    table, pooled = at(table, spec.table, tile.vector), at(pooled, spec.table, tile.vector)
+    width = width.to(tl.int32) // tile.vector * tile.vector  # which tells the compiler that rows are aligned
+    first_key, rows = first_key.to(tl.int32), rows.to(tl.int32)
+    unroll: tl.constexpr = spec.unroll
+    columns = tl.arange(0, tile.columns)[None, :]
+    inside = columns < width
+    bags = program.to(tl.int64) * tile.bags + tl.arange(0, tile.bags)[:, None]
+    present = bags < bag_count
+    begin = tl.load(bounds + 2 * (first_bag + bags), present, 0)
+    length = tl.load(bounds + 2 * (first_bag + bags) + 1, present, 0) - begin
+
+    total = tl.zeros((bags + columns).shape, tl.float32)
+    size = tl.zeros(total.shape, tl.int32)  # in the tile's shape, so that the threads need not trade it
+    for step in range(0, tl.max(length.to(tl.int64)), unroll):
+        left = length - tl.cast(step, tl.int32)
+        loaded = ()
+        for index in tl.static_range(unroll):
+            row = tl.load(keys + begin + step + index, index < left, first_key + rows) - first_key
+            held = row < rows
+            size += held.to(tl.int32)
+            addend = tl.load(table + columns + row.to(tl.int64) * width, held & inside, 0.0)
+            loaded += ((addend, tl.load(scales + begin + step + index, index < left, 0.0) if spec.weighted else 1.0),)
+        for index in tl.static_range(unroll):
+            addend, scale = loaded[index]
+            total += addend.to(tl.float32) * scale if spec.weighted else addend.to(tl.float32)
+    if spec.mean:
+        share = 1.0 / tl.maximum(size, 1).to(tl.float32)
+        total *= share
+        store_per_row(scales, first_bag + bags, share, present, columns, tile.vector)
+    tl.store(pooled + bags * width + columns, total, present & inside)

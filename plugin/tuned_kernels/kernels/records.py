@@ -1,0 +1,30 @@
+"""One launch for many tables. Each table has a record of int64 fields, the first of which is its first program.
+
+A program belongs to one table, so it loads that table's addresses and sizes once, as scalars.
+"""
+
+import triton
+import triton.language as tl
+
+_SEARCHED = tl.constexpr(32)  # records at a time: one for each lane, so that no warp waits for another
+
+
+@triton.jit
+def read_record(records: tl.tensor, record_count: tl.int64, fields: tl.constexpr) -> tl.tuple:
+    """This program's number among those of its table, then the other fields of that table's record."""
+    program = tl.program_id(0)
+    begun = tl.zeros((_SEARCHED,), tl.int32)
+    for first in range(0, record_count, _SEARCHED):
+        numbers = first + tl.arange(0, _SEARCHED)
+        begun += (tl.load(records + numbers * fields, numbers < record_count, 2**31) <= program).to(tl.int32)
+    record = records + (tl.sum(begun) - 1) * fields
+    values = (program - tl.load(record).to(tl.int32),)
+    for field in tl.static_range(1, fields):
+        values += (tl.load(record + field),)
+    return values
+
+
+@triton.jit
+def at(address: tl.tensor, dtype: tl.constexpr, vector: tl.constexpr = 1) -> tl.tensor:
+    """A pointer from a record's field, which the host has aligned to `vector` elements."""
+    return tl.multiple_of(address.to(tl.pointer_type(dtype)), vector * dtype.primitive_bitwidth // 8)

@@ -1,0 +1,122 @@
+"""Pool a group of tables, with dense gradients behind it."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tuned_kernels import torch_internals
+from tuned_kernels.launchers import bag_reference
+from tuned_kernels.launchers.bags import Bags, Listing, Span, Step
+from tuned_kernels.launchers.layout import VECTOR_BYTES, aligned
+from tuned_kernels.ops import bag_input, support
+from tuned_kernels.ops.bag_groups import Group
+from tuned_kernels.tuning.tuner import current
+
+
+class Call(NamedTuple):
+    op: str
+    group: Group
+    batches: Sequence[Bags]
+    places: Sequence[str]  # how an error tells the tables apart
+
+
+def obstacle(*tensors: Any) -> str | None:
+    return support.COMPILED if is_dynamo_compiling() else support.obstacle(*tensors)
+
+
+def on_kernels(call: Call, tables: Sequence[Tensor]) -> tuple[list[Tensor], Listing]:
+    """For a call that its group has not refused."""
+    slot = call.group.forward
+    assert slot is not None
+    outputs, listing, verdicts = slot.launcher.run(tables, call.batches)
+    bag_input.enforce(verdicts, tables, call.batches, call.places)
+    return outputs, listing
+
+
+def on_torch(tables: Sequence[Tensor], batches: Sequence[Bags], places: Sequence[str], mode: str) -> list[Tensor]:
+    """Values are checked where they exist, and where the checks would not end up in somebody's graph."""
+    if not obstacle(*tables, *(bags.ids for bags in batches)) and not tables[0].is_meta:
+        bag_input.enforce(bag_input.judge(tables, batches), tables, batches, places)
+    return [bag_reference.pool(table, bags, mode) for table, bags in zip(tables, batches, strict=True)]
+
+
+def with_gradients(call: Call, tables: Sequence[Tensor]) -> Sequence[Tensor]:
+    if call.group.backward is None:
+        return on_kernels(call, tables)[0]
+    outputs: Sequence[Tensor] = _apply(call, call.batches[0].sample_weights, *tables)
+    return outputs
+
+
+def backward_launcher(op: str, group: Group, grads: Sequence[Tensor | None], reason: str | None = None) -> Any:
+    """None, counted with its reason, if the formulas must do it."""
+    for grad in grads:
+        if grad is not None:
+            reason = reason or support.backward_obstacle(grad)
+    if reason is None and (slot := group.backward) and (launcher := slot.launcher or current().build(slot)):
+        return launcher
+    support.leave_to_torch(op, reason or support.UNBUILT)
+    return None
+
+
+def arrived(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return list(grads if is_dynamo_compiling() else map(torch_internals.arrived, grads))
+
+
+class TunedBags(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, sample_weights: Tensor | None, *tables: Tensor) -> tuple[Tensor, ...]:
+        outputs, listing = on_kernels(call, tables)
+        dotted = sample_weights is not None and sample_weights.requires_grad
+        ctx.save_for_backward(*listing[:3], *((sample_weights, tables[0]) if dotted else ()))
+        ctx.problem = (call.op, call.group, listing.spans)
+        ctx.set_materialize_grads(False)
+        if not dotted:
+            ctx.mark_non_differentiable(
+                *(y for y, table in zip(outputs, tables, strict=True) if not table.requires_grad)
+            )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        op, group, spans = ctx.problem
+        keys, owners, scales, *dotted = ctx.saved_tensors
+        listing, grads = Listing(keys, owners, scales, spans), arrived(upstream)
+        wanted = [grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad[2:], strict=True)]
+        grad_weights = None
+        if launcher := backward_launcher(op, group, grads):
+            results = _zeros(spans, wanted, group)
+            launcher.run(results, listing, wanted, Step())
+            if dotted and grads[0] is not None:
+                grad_weights = launcher.dots(aligned(dotted[1]), listing, grads[0])
+        else:
+            listing = listing._replace(scales=dotted[0]) if dotted else listing  # which autograd can follow
+            results = [
+                None
+                if grad is None
+                else bag_reference.table_gradient(listing, span, grad, group.pooling).to(grad.dtype)
+                for span, grad in zip(spans, wanted, strict=True)
+            ]
+            if dotted and grads[0] is not None:
+                grad_weights = bag_reference.dots(dotted[1], listing, grads[0])
+        return None, grad_weights, *results
+
+
+def _zeros(spans: Sequence[Span], grads: Sequence[Tensor | None], group: Group) -> list[Tensor | None]:
+    """A zeroed gradient for each table whose output has one, all from one buffer, which one launch fills."""
+    shapes = [None if grad is None else (span.rows, grad.shape[1]) for span, grad in zip(spans, grads, strict=True)]
+    sizes = (math.prod(shape) if shape else 0 for shape in shapes)
+    *starts, end = accumulate((size + -size % VECTOR_BYTES for size in sizes), initial=0)
+    _, dtype, place, _ = group.traits[0]
+    buffer = torch.zeros(end, dtype=dtype, device=place)
+    return [
+        buffer.as_strided(shape, (shape[1], 1), start) if shape else None
+        for shape, start in zip(shapes, starts, strict=True)
+    ]
+
+
+_apply = torch_internals.bare_apply(TunedBags)

@@ -1,0 +1,79 @@
+"""The set-ups in which a fused optimizer would train wrongly, with no sign of it."""
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+_INSTEAD = "or pass optimizer=None for ordinary gradients"
+
+
+class _Instances:
+    """The live instances of a class and its subclasses, found without changing the class.
+
+    The search walks the heap, so it is repeated only when there may be a new one: each holds a reference to its class.
+    """
+
+    def __init__(self, base: type) -> None:
+        self._base = base
+        self._references: list[int] = []
+        self._found: list[weakref.ref[Any]] = []
+
+    def any(self, guilty: Callable[[Any], bool]) -> bool:
+        if not any(map(guilty, self._live())):
+            return False
+        gc.collect()  # it may be garbage
+        return any(map(guilty, self._live()))
+
+    def _live(self) -> list[Any]:
+        classes = [self._base]
+        for each in classes:
+            classes += each.__subclasses__()
+        references = list(map(sys.getrefcount, classes))
+        if references != self._references or any(found() is None for found in self._found):
+            self._references = references
+            self._found = [weakref.ref(each) for each in gc.get_referrers(*classes) if type(each) in classes]
+        return [instance for found in self._found if (instance := found()) is not None]
+
+
+_scalers = _Instances(torch.amp.GradScaler)
+_wrappers = _Instances(DistributedDataParallel)
+_replicated: weakref.WeakKeyDictionary[Any, set[Tensor]] = weakref.WeakKeyDictionary()
+
+
+def refuse_loss_scaling() -> None:
+    if _scalers.any(lambda scaler: getattr(scaler, "_scale", None) is not None):  # which its first `scale` sets
+        raise RuntimeError(
+            "EmbeddingTables with a fused optimizer cannot run with a GradScaler on: backward would update the tables "
+            "from scaled gradients, before the scaler could unscale them or skip an overflow. "
+            f"Train in bf16 with no scaler, {_INSTEAD}."
+        )
+
+
+def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
+    """The tables must be the only copy of themselves, since the update reaches no other."""
+    if getattr(layer.weights, "_is_fsdp_managed_module", False) or not all(table.is_leaf for table in tables):
+        raise RuntimeError(
+            "EmbeddingTables with a fused optimizer cannot run under FSDP, DataParallel or a parametrization: "
+            f"backward would update a temporary copy of the tables. Keep the layer out of the wrapper, {_INSTEAD}."
+        )
+    if _wrappers.any(lambda wrapper: _replicates(wrapper, (*tables, *layer.buffers()))):
+        raise RuntimeError(
+            "EmbeddingTables with a fused optimizer cannot run replicated under DistributedDataParallel (DDP): "
+            "each rank would update its own copy before any gradient is averaged, and the copies would drift apart. "
+            f"Give each rank tables of its own outside the wrapper, {_INSTEAD}."
+        )
+
+
+def _replicates(wrapper: Any, tensors: Iterable[Tensor]) -> bool:
+    if wrapper not in _replicated:
+        if not hasattr(wrapper, "reducer"):  # it is being built, or could not be
+            return False
+        held = (*wrapper.module.named_parameters(), *wrapper.module.named_buffers())
+        _replicated[wrapper] = {tensor for name, tensor in held if name not in wrapper.parameters_to_ignore}
+    return not _replicated[wrapper].isdisjoint(tensors)

@@ -1,0 +1,69 @@
+"""The forward of `EmbeddingTables`: split the tables into groups, and pool each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tuned_kernels import torch_internals
+from tuned_kernels.launchers.bags import Bags
+from tuned_kernels.launchers.keys import Update
+from tuned_kernels.ops import bag_call, bag_input, fused_update, refusals, support
+from tuned_kernels.ops.bag_groups import Group, groups_for
+from tuned_kernels.tuning.tuner import current
+
+_OP = "embedding_tables"
+
+
+def pool_tables(layer: Any, ids: Any, offsets: Any) -> list[Tensor]:
+    tables = list(layer.weights)
+    update: Update | None = None
+    if torch.is_grad_enabled() and any(table.requires_grad for table in tables):
+        update = layer.optimizer or "gradient"
+    fused = update not in (None, "gradient")
+    if fused and is_dynamo_compiling():  # a compiled backward could not update the tables
+        untraced: Any = torch_internals.never_traced(pool_tables)  # type: ignore[arg-type]
+        return untraced(layer, ids, offsets)  # type: ignore[no-any-return]
+    places = [f"[{index}]" for index in range(len(tables))]
+    batches = _read(tables, ids, offsets, places)
+    if fused:
+        refusals.refuse_copies(layer, tables)
+    if reason := bag_call.obstacle(*tables, *ids, *offsets):
+        groups = [Group([index], layer.mode, reason) for index in range(len(tables))]
+    else:
+        groups = groups_for(tables, batches[0].ids.dtype, layer.mode, update)
+
+    pooled: dict[int, Tensor] = {}
+    reasons = []
+    for group in groups:
+        members = [tables[index] for index in group.members]
+        call = bag_call.Call(_OP, group, [batches[i] for i in group.members], [places[i] for i in group.members])
+        reasons.append(reason := group.refusal(members, call.batches))
+        if fused:
+            outputs = fused_update.with_update(call, layer, members, on_kernels=reason is None)
+        elif reason:
+            outputs = bag_call.on_torch(members, call.batches, call.places, layer.mode)
+        else:
+            outputs = bag_call.with_gradients(call, members)
+        pooled.update(zip(group.members, outputs, strict=True))
+    for reason in dict.fromkeys(reasons):
+        if reason:
+            support.leave_to_torch(_OP, reason)
+        else:
+            current().journal.triton_calls[_OP] += 1
+    return [pooled[index] for index in range(len(tables))]
+
+
+def _read(tables: Sequence[Tensor], ids: Any, offsets: Any, places: Sequence[str]) -> list[Bags]:
+    """Each table's batch, with ids of one dtype."""
+    for name, given in (("ids", ids), ("offsets", offsets)):
+        if not isinstance(given, (list, tuple)):
+            raise TypeError(f"{name} must be a list with an entry for each table, got {type(given).__name__}")
+        if len(given) != len(tables):
+            raise ValueError(f"{name} must have an entry for each of the {len(tables)} tables, got {len(given)}")
+    batches = [bag_input.read_bags(*each) for each in zip(ids, offsets, tables, places, strict=True)]
+    if any(each.dtype != ids[0].dtype for each in ids):
+        return [bags._replace(ids=bags.ids.long()) for bags in batches]
+    return batches

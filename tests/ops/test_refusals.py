@@ -1,0 +1,80 @@
+"""Set-ups in which a fused optimizer would train wrongly."""
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import tuned_kernels as tk
+from helpers import DEVICE
+from processes import run_ranks
+
+
+class Model(torch.nn.Module):
+    def __init__(self, optimizer):
+        super().__init__()
+        torch.manual_seed(0)
+        self.tables, self.head = tk.nn.EmbeddingTables([(4, 8)], optimizer=optimizer), torch.nn.Linear(8, 1)
+
+    def forward(self, row):
+        return self.head(*self.tables([torch.tensor([[row]], device=self.head.weight.device)], [None])).sum()
+
+
+def changed_rows(model, step):
+    before = model.tables.weights[0].detach().clone()
+    step()
+    return (model.tables.weights[0] != before).any(1).nonzero().flatten().tolist()
+
+
+def train_wrapped(rank, join):
+    join()
+    fused = DistributedDataParallel(Model("sgd"))
+    for call in (fused, fused.module):
+        with pytest.raises(RuntimeError, match=r"replicated under DistributedDataParallel.*drift apart"):
+            call(rank)
+    with torch.no_grad():
+        fused(rank)
+
+    def ignoring(*names):
+        model = Model("rowwise_adagrad")
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+        return DistributedDataParallel(model)
+
+    with pytest.raises(RuntimeError, match="replicated"):  # it would overwrite each rank's state with rank 0's
+        ignoring("tables.weights.0")(rank)
+    with pytest.raises(RuntimeError, match="under FSDP"):
+        fully_shard(Model("sgd"), mesh=init_device_mesh("cpu", (2,)))(rank)
+
+    own, ordinary = ignoring("tables.weights.0", "tables.state.0"), DistributedDataParallel(Model(None))
+    ordinary(rank).backward()
+    averaged = ordinary.module.tables.weights[0].grad.any(1).tolist()
+    return changed_rows(own.module, lambda: own(rank).backward()), averaged
+
+
+def test_replicas_are_refused_on_every_rank_and_a_ranks_own_tables_and_ordinary_gradients_are_not():
+    averaged = [True, True, False, False]
+    assert run_ranks(train_wrapped, 2, on_cpu=True) == [([0], averaged), ([1], averaged)]
+
+
+def test_a_scaler_is_refused_before_any_update_while_it_is_on():
+    def refused():
+        with pytest.raises(RuntimeError, match=r"GradScaler on.*scaled gradients"):
+            scaler.scale(model(1)).backward()
+
+    model, scaler = Model("sgd").to(DEVICE), torch.amp.GradScaler(DEVICE, enabled=False)
+    assert changed_rows(model, lambda: scaler.scale(model(1)).backward()) == [1]
+    scaler = torch.amp.GradScaler(DEVICE)
+    assert changed_rows(model, refused) == []
+    ordinary = Model(None).to(DEVICE)
+    scaler.scale(ordinary(1)).backward()
+    assert ordinary.tables.weights[0].grad[1].all()
+    scaler.cycle, scaler = scaler, None
+    assert changed_rows(model, lambda: model(2).backward()) == [2]
+
+
+def test_a_parametrized_table_is_refused():
+    model = Model("sgd").to(DEVICE)
+    torch.nn.utils.parametrize.register_parametrization(model.tables.weights, "0", torch.nn.Tanh())
+    with pytest.raises(RuntimeError, match="temporary copy"):
+        model(1)

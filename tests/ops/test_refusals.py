@@ -1,5 +1,7 @@
 """Set-ups in which a fused optimizer would train wrongly."""
 
+import gc
+
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -70,6 +72,13 @@ def test_a_scaler_is_refused_before_any_update_while_it_is_on():
     scaler.scale(ordinary(1)).backward()
     assert ordinary.tables.weights[0].grad[1].all()
     scaler.cycle, scaler = scaler, None
+    assert changed_rows(model, lambda: model(2).backward()) == [2]
+
+
+def test_the_heap_is_not_searched_at_every_step(monkeypatch):
+    model = Model("sgd").to(DEVICE)
+    model(1).backward()
+    monkeypatch.setattr(gc, "get_referrers", None)
     assert changed_rows(model, lambda: model(2).backward()) == [2]
 
 

@@ -137,6 +137,22 @@ def test_the_launches_do_not_grow_with_the_tables(launches):
     assert names == [["list_ids", "pool_bags", "line_up", "sum_table_runs"]] * 2
 
 
+@pytest.mark.xdist_group("large")
+def test_int32_ids_reach_rows_past_two_to_the_31_elements():
+    layer = make([(8, 256)] * 2, optimizer="sgd").bfloat16()
+    layer.weights[0] = torch.empty(2**23 + 8, 256, dtype=torch.bfloat16, device=DEVICE)  # a CPU maps only what is used
+    for table in layer.weights:
+        table.detach()[-1] = 3
+    ids = [torch.tensor([[len(table) - 1]], dtype=torch.int32, device=DEVICE) for table in layer.weights]
+    weights = torch.ones(1, 1, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    tk.ops.embedding_bag(ids[0], layer.weights[0].detach(), mode="sum", per_sample_weights=weights).sum().backward()
+    pooled = torch.cat(layer(ids, [None, None]))
+    pooled.sum().backward()
+    updated = torch.stack([table[-1] for table in layer.weights])
+    assert [each.unique().tolist() for each in (weights.grad, pooled, updated)] == [[768], [3], [2.5]]
+    assert not tk.report().fallbacks
+
+
 def test_a_wide_table_leaves_the_narrow_ones_key_as_it_is():
     keys = []
     for shapes in (SHAPES, [*SHAPES, (3, 1024)]):

@@ -1,4 +1,4 @@
-"""What the interpreter cannot show of bags: large batches and tables, assertions, streams, graphs and compiles."""
+"""What the interpreter cannot show of bags: large batches, assertions, streams, graphs and compiles."""
 
 import copy
 
@@ -50,21 +50,6 @@ def test_twenty_large_steps_give_the_same_bits_with_no_wait_and_match_float64():
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert_same(twin, first)
-    assert not tk.report().fallbacks
-
-
-@pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_ids_reach_rows_past_two_to_the_31_elements(dtype):
-    if torch.cuda.get_device_properties(0).total_memory < 24 * 2**30:
-        pytest.skip("needs a GPU with 24 GiB")
-    layer = make([(2**23 + 8, 256), (8, 256)], "sgd")
-    before = [table[-8:].detach().clone() for table in layer.weights]
-    ids = [torch.arange(len(table) - 8, len(table), device="cuda", dtype=dtype)[:, None] for table in layer.weights]
-    outputs = layer(ids, [None, None])
-    sum(outputs).sum().backward()
-    torch.testing.assert_close(outputs, before, rtol=0, atol=0)
-    torch.testing.assert_close([table[-8:] + 0.5 for table in layer.weights], before)
     assert not tk.report().fallbacks
 
 

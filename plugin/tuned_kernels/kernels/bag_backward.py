@@ -18,7 +18,6 @@ class LineUpSpec:
     tile: int
     mean: bool
     weighted: bool
-    chained: bool
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,6 @@ def line_up(
 
     A program owns `tile` places of the sorted order, and fetches what was listed beside each key.
     """
-    admit_next(spec.chained)
     places = tl.program_id(0).to(tl.int64) * spec.tile + tl.arange(0, spec.tile)
     present = places < count
     positions = tl.load(order + places, present, 0)
@@ -144,6 +142,6 @@ def dot_rows(
     present = positions < count
     rows, bags = tl.load(keys + positions, present, 0), tl.load(owners + positions, present, NO_BAG)
     wanted = (bags != NO_BAG) & (columns < row_vectors * spec.vector)
-    looked_up = tl.load(table + rows * row_vectors * spec.vector + columns, wanted, 0.0)
-    upstream = tl.load(grad + bags * grad_stride * spec.vector + columns, wanted, 0.0)
+    looked_up = tl.load(table + rows.to(tl.int64) * row_vectors * spec.vector + columns, wanted, 0.0)
+    upstream = tl.load(grad + bags.to(tl.int64) * grad_stride * spec.vector + columns, wanted, 0.0)
     tl.store(dots + positions, tl.sum(looked_up.to(tl.float32) * upstream.to(tl.float32), 1, keep_dims=True), present)

@@ -70,17 +70,17 @@ class BagBackward:
                 adaptive=key.update == "rowwise_adagrad",
             )
 
-        def summing(grad: str, scaled: bool) -> Variant:
+        def summing(grad: str, scaled: bool, dependent: bool) -> Variant:
             tiles = tuple(tile(width, scaled) for width in key.widths)
             spec = TableRunsSpec(tiles, getattr(tl, grad), getattr(tl, key.table), chained)
-            return Variant(sum_table_runs, (words,), spec, config.warps, chained)
+            return Variant(sum_table_runs, (words,), spec, config.warps, dependent)
 
         words, ints, floats = (pointer(dtype, 1) for dtype in ("int64", "int32", "float32"))
-        lining_up = LineUpSpec(_LINED_UP, key.pooling == "mean", key.pooling == "weighted", chained)
+        lining_up = LineUpSpec(_LINED_UP, key.pooling == "mean", key.pooling == "weighted")
         found = {
             "line_up": Variant(line_up, (ints, words, ints, floats, words, floats), lining_up, warps=8),
-            "sum": summing(key.table, scaled=key.pooling != "sum"),
-            "join": summing("float32", scaled=False),
+            "sum": summing(key.table, scaled=key.pooling != "sum", dependent=False),  # it follows a copy
+            "join": summing("float32", scaled=False, dependent=chained),
         }
         if key.pooling == "weighted":
             spec = _dot_spec(key, config)

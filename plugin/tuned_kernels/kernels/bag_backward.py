@@ -97,7 +97,7 @@ def sum_table_runs(
             _sum_table_tile(record, lr, eps, spec, kind)
 
 
-@triton.jit
+@triton.jit(noinline=True)  # or the time to compile would grow with the square of the number of tiles
 def _sum_table_tile(record: tl.tuple, lr: tl.float32, eps: tl.float32, spec: tl.constexpr, kind: tl.constexpr) -> None:
     tile: tl.constexpr = spec.tiles[kind]
     program, _, table, state, width, count, entries, scales, grad, grad_stride, next_entries, partials = record

@@ -8,7 +8,6 @@ import triton.language as tl
 
 from tuned_kernels.kernels.chain import await_previous
 from tuned_kernels.kernels.records import at, read_record
-from tuned_kernels.kernels.rows import store_per_row
 
 
 @dataclass(frozen=True)
@@ -82,23 +81,27 @@ def _pool_tile(
     present = bags < bag_count
     begin = tl.load(bounds + 2 * (first_bag + bags), present, 0)
     length = tl.load(bounds + 2 * (first_bag + bags) + 1, present, 0) - begin
+    longest = tl.max(length)
 
     total = tl.zeros((bags + columns).shape, tl.float32)
-    size = tl.zeros(total.shape, tl.int32)  # in the tile's shape, so that the threads need not trade it
-    for step in range(0, tl.max(length.to(tl.int64)), unroll):
-        left = length - tl.cast(step, tl.int32)
+    for step in range(0, longest, unroll):
         loaded = ()
         for index in tl.static_range(unroll):
-            row = tl.load(keys + begin + step + index, index < left, first_key + rows) - first_key
-            held = row < rows
-            size += held.to(tl.int32)
-            addend = tl.load(table + columns + row.to(tl.int64) * width, held & inside, 0.0)
-            loaded += ((addend, tl.load(scales + begin + step + index, index < left, 0.0) if spec.weighted else 1.0),)
+            row = tl.load(keys + begin + step + index, step + index < length, first_key + rows) - first_key
+            addend = tl.load(table + columns + row.to(tl.int64) * width, (row < rows) & inside, 0.0)
+            loaded += (
+                (addend, tl.load(scales + begin + step + index, step + index < length, 0.0) if spec.weighted else 1.0),
+            )
         for index in tl.static_range(unroll):
             addend, scale = loaded[index]
             total += addend.to(tl.float32) * scale if spec.weighted else addend.to(tl.float32)
     if spec.mean:
-        share = 1.0 / tl.maximum(size, 1).to(tl.float32)
+        # Padding does not count. In the loop above, counting would load each key a second time for other threads.
+        counted = tl.zeros(total.shape, tl.int32)
+        for step in range(0, longest, tile.columns):
+            listed = tl.load(keys + begin + step + columns, step + columns < length, first_key + rows)
+            counted += (listed - first_key < rows).to(tl.int32)
+        share = 1.0 / tl.maximum(tl.sum(counted, 1, keep_dims=True), 1).to(tl.float32)
         total *= share
-        store_per_row(scales, first_bag + bags, share, present, columns, tile.vector)
+        tl.store(scales + first_bag + bags, share, present)
     tl.store(pooled + bags * width + columns, total, present & inside)

@@ -22,16 +22,3 @@ def row_starts(rows: tl.tensor, layout: tl.tuple, vector: tl.constexpr) -> tl.te
     if inner_reciprocal != 0:
         starts += _quotient(rows, inner_reciprocal) * inner_jump + _quotient(rows, outer_reciprocal) * outer_jump
     return starts * vector
-
-
-@triton.jit
-def store_per_row(
-    target: tl.tensor, numbers: tl.tensor, values: tl.tensor, mask: tl.tensor, columns: tl.tensor, vector: tl.constexpr
-) -> None:
-    """target[number] = value for each row of a tile, where `target` is aligned to the tile's `vector`.
-
-    The store has the tile's shape and alignment, so the compiler deals it to the threads as it does the tile. One of
-    a single column would be dealt otherwise, and its values would travel through shared memory.
-    """
-    places = numbers // vector * vector + columns
-    tl.store(target + places, values, mask & (places == numbers))

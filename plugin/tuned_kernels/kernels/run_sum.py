@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tuned_kernels.kernels.chain import admit_next, await_previous
-from tuned_kernels.kernels.rows import row_starts, store_per_row
+from tuned_kernels.kernels.rows import row_starts
 from tuned_kernels.kernels.token_sort import NO_ROW, PAST_THE_END
 
 NO_SOURCE = tl.constexpr(2**32 - 1)  # an entry that only keeps its run in one piece; as int32 it is negative
@@ -32,6 +32,19 @@ class RunSumSpec:
 def _read_entry(entries: tl.tensor, index: tl.tensor, count: tl.int64) -> tl.tuple:
     entry = tl.load(entries + index, (index >= 0) & (index < count), PAST_THE_END)
     return (entry >> 32).to(tl.int32), entry.to(tl.int32)
+
+
+@triton.jit
+def _store_per_row(
+    target: tl.tensor, numbers: tl.tensor, values: tl.tensor, mask: tl.tensor, columns: tl.tensor, vector: tl.constexpr
+) -> None:
+    """target[number] = value for each row of a tile, where `target` is aligned to the tile's `vector`.
+
+    The store has the tile's shape and alignment, so the compiler deals it to the threads as it does the tile. One of
+    a single column would be dealt otherwise, and its values would travel through shared memory.
+    """
+    places = numbers // vector * vector + columns
+    tl.store(target + places, values, mask & (places == numbers))
 
 
 @triton.jit
@@ -133,7 +146,7 @@ def sum_tile(
             change = total
             if spec.adaptive:
                 squares += tl.sum(tl.where(inside, total * total, 0.0), 1, keep_dims=True) / width
-                store_per_row(state, read[index][0], squares, whole, columns, spec.table_vector)
+                _store_per_row(state, read[index][0], squares, whole, columns, spec.table_vector)
                 change = total * (-lr / (tl.sqrt(squares) + eps))
             elif spec.descend:
                 change = total * -lr

@@ -12,7 +12,7 @@ from tuned_kernels.launchers.bags import Bags, Listing, Span, lay_out, tile_shap
 from tuned_kernels.launchers.build import Variant, build
 from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.keys import BagConfig, BagForwardKey
-from tuned_kernels.launchers.layout import BAG_VECTOR, bag_vector, pointer, width_class
+from tuned_kernels.launchers.layout import bag_vector, pointer, width_class
 from tuned_kernels.launchers.records import upload
 
 _ALL_SOUND = (1, 1)  # the verdicts on the offsets and on the ids, which travel with the records
@@ -27,7 +27,7 @@ class BagForward:
         listing = ListSpec(_LISTED, getattr(tl, key.ids), table if weighted else None, chained)
         tiles = tuple(PoolTile(*tile_shape(width, config.tile), bag_vector(width)) for width in key.widths)
         pooling = PoolSpec(tiles, table, mean, weighted, config.unroll, chained)
-        words, ints, floats = pointer("int64", 1), pointer("int32", 1), pointer("float32", BAG_VECTOR)
+        words, ints, floats = (pointer(dtype, 1) for dtype in ("int64", "int32", "float32"))
         return {
             "list": Variant(list_ids, (words, words, ints, ints, floats, ints), listing, warps=4),
             "pool": Variant(pool_bags, (words, ints, floats, ints), pooling, config.warps, chained),

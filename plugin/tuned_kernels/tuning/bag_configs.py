@@ -22,7 +22,7 @@ def bag_forward_configs(key: BagForwardKey, device: Device) -> list[BagConfig]:
     if device.interpreted:
         return [BagConfig(1, 2**15, unroll) for unroll in (4, 2)]
     # A program runs as long as its longest bag, so small ones idle least; large ones keep more warps resident.
-    return [_config(key.widths, device, *shape) for shape in ((64, 4, 8), (64, 4, 4), (32, 4, 8), (128, 4, 4))]
+    return [_config(key.widths, device, *shape) for shape in ((64, 4, 8), (64, 4, 4), (32, 8, 4), (128, 4, 4))]
 
 
 def bag_backward_configs(key: BagBackwardKey, device: Device) -> list[BagConfig]:
@@ -30,5 +30,6 @@ def bag_backward_configs(key: BagBackwardKey, device: Device) -> list[BagConfig]
         return [BagConfig(1, 2**15, 4, chunk) for chunk in (8, 12)]
     # With eight elements for a thread, a row of 256 stays in one warp, and Adagrad sums it with no barrier.
     # A longer chunk leaves fewer partial sums and levels, and makes each level's last program take longer.
-    shapes = ((64, 4, 4, 64), (64, 4, 8, 64), (32, 8, 4, 64), (64, 4, 4, 32), (64, 4, 4, 128))
+    other_unroll = 8 if len(key.widths) <= 2 else 2  # with more tiles, 8 takes too much of the freeze to compile
+    shapes = ((64, 4, 4, 64), (64, 4, other_unroll, 64), (32, 8, 4, 64), (64, 4, 4, 32), (64, 4, 4, 128))
     return [_config(key.widths, device, *shape) for shape in shapes]

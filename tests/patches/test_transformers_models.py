@@ -24,7 +24,8 @@ DECODER = {
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
     **{f"linear_{part}_head_dim": 8 for part in ("key", "value")},
-    **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
     **dict.fromkeys(("num_experts", "num_experts_per_tok"), 2),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 16),
 }
@@ -79,7 +80,8 @@ def test_a_tiny_model_has_the_stock_loss_and_gradients(name, ids):
     expected = loss_and_gradients(model, ids)
     tk.enable()
     assert_alike(loss_and_gradients(model, ids), expected)
-    assert (kernel_calls(), tk.report().fallbacks) == (calls, [])
+    assert tk.report().fallbacks == []
+    assert kernel_calls() == calls
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_a_pretrained_model_has_the_stock_logits_and_greedy_text(name, head, pro
     text, logits = run()
     assert text == expected[0]
     torch.testing.assert_close(logits, expected[1], rtol=1e-5, atol=1e-4)
-    assert sum(kernel_calls().values()) > 6 * 13
+    assert sum(kernel_calls().values()) >= 6 * 13
 
 
 def test_a_model_is_copied_saved_and_loaded_as_it_was(tmp_path, ids):

@@ -10,6 +10,7 @@ import torch
 import norm_census
 import tuned_kernels as tk
 from helpers import DEVICE, FLOATS, assert_rounded, exact_norm, randn
+from processes import run_ranks
 
 MIXES = [(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float32)]
 
@@ -37,14 +38,11 @@ def stock_results(specimen, mix):
         return None
 
 
-@pytest.mark.timeout(900)
-def test_nine_in_ten_row_norms_are_swapped_and_each_matches_its_stock_layer():
+def walk_every_norm_class(rank, join):
     found = {kind: each for kind in norm_census.norm_classes() if (each := norm_census.specimens(kind))}
     cases = [(each, mix, stock_results(each, mix)) for calls in found.values() for each in calls for mix in MIXES]
     tk.enable()
     swapped = {kind for kind, calls in found.items() if all(norm_census.outcome(each)[1] for each in calls)}
-    assert len(swapped) >= 0.9 * len(found) > 150, {kind.__name__ for kind in found.keys() - swapped}
-
     for specimen, mix, expected in cases:
         if expected:
             name, before = type(specimen.layer).__name__, norm_census.kernel_calls()
@@ -53,6 +51,14 @@ def test_nine_in_ten_row_norms_are_swapped_and_each_matches_its_stock_layer():
                 assert ours.dtype == stock.dtype, (name, mix)
                 assert (ours - exact).norm() <= (stock - exact).norm() + rounding, (name, mix)
             assert norm_census.kernel_calls() != before or type(specimen.layer) not in swapped, (name, mix)
+    return len(swapped), len(found)
+
+
+@pytest.mark.timeout(900)
+def test_nine_in_ten_row_norms_are_swapped_and_each_matches_its_stock_layer():
+    """In a process of its own: hundreds of imported models would slow every later test."""
+    [(swapped, found)] = run_ranks(walk_every_norm_class, 1)
+    assert swapped >= 0.9 * found > 150
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,15 @@ def main() -> None:
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--max_steps", type=int, default=6)
     parser.add_argument("--lora", action="store_true")
-    options = parser.parse_args()
-    checkpoint, log = options.output_dir / "checkpoint", options.output_dir / "losses.json"
+    accelerator = Accelerator(gradient_accumulation_steps=MICRO_BATCHES)
+    train(accelerator, parser.parse_args())
+    accelerator.free_memory()  # first: torch can deadlock if DDP is the last to hold a gloo group
+    accelerator.end_training()
 
-    accelerator, task = Accelerator(gradient_accumulation_steps=MICRO_BATCHES), Task(lora=options.lora)
+
+def train(accelerator: Accelerator, options: argparse.Namespace) -> None:
+    checkpoint, log = options.output_dir / "checkpoint", options.output_dir / "losses.json"
+    task = Task(lora=options.lora)
     model, loader = task.model(), torch.utils.data.DataLoader(task.samples(), 2, collate_fn=pad_to_longest)
     model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-2), loader)
     losses = json.loads(log.read_text()) if log.exists() else []
@@ -42,7 +47,6 @@ def main() -> None:
     accelerator.save_state(str(checkpoint))
     if accelerator.is_main_process:
         log.write_text(json.dumps(losses))
-    accelerator.end_training()
 
 
 if __name__ == "__main__":

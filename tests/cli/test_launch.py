@@ -67,7 +67,9 @@ def test_signals_reach_the_command_itself(number):
     [
         ("--route fast -- echo ran", {}, 2, "flag --route is 'fast'"),
         ("--warmup 2 -- echo ran", {}, 2, "the nearest is --warmup-steps"),
-        ("--warmup_steps 2 -- echo ran", {}, 2, "--warmup_steps is not a setting; the nearest is --warmup-steps"),
+        ("--warmup_steps 0 -- echo ran", {}, 2, "flag --warmup-steps is '0'"),
+        ("--report /dev/null/reports -- echo ran", {}, 2, "/dev/null is a file, and must be a folder"),
+        ("--table / -- echo ran", {}, 2, "it is a folder, and must be a file"),
         ("--config missing.yaml -- echo ran", {}, 2, "missing.yaml cannot be read"),
         ("echo ran", {}, 2, "put the command after --"),
         ("-- echo ran", {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, 2, "TORCH_DEVICE_BACKEND_AUTOLOAD"),

@@ -1,5 +1,6 @@
 """Real processes: a script in a new Python, and the ranks of a gloo group."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -8,10 +9,13 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from datetime import timedelta
 from pathlib import Path
 
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+KILLED = "killed"
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch"])
@@ -40,16 +44,17 @@ def free_port():
 
 
 def run_ranks(program, world_size, *arguments, port=None, on_cpu=False, timeout_s=90):
-    """What `program(rank, join, *arguments)` returns on each rank. It calls `join()` to enter the group."""
+    """What `program(rank, join, *arguments)` returns on each rank, or KILLED. It calls `join()` to enter the group."""
     environment = dict(
         os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port or free_port()), WORLD_SIZE=str(world_size)
     )
     if on_cpu:
         environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    with ProcessPoolExecutor(world_size, _context, max_tasks_per_child=1) as pool:
-        name = (program.__module__, program.__name__)
-        futures = [pool.submit(_rank, name, rank, environment, arguments, timeout_s) for rank in range(world_size)]
-        return [future.result() for future in futures]
+    name = (program.__module__, program.__name__)
+    with contextlib.ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, _context)) for _ in range(world_size)]
+        futures = [pool.submit(_rank, name, rank, environment, arguments, timeout_s) for rank, pool in enumerate(pools)]
+        return [KILLED if isinstance(each.exception(), BrokenProcessPool) else each.result() for each in futures]
 
 
 def _rank(name, rank, environment, arguments, timeout_s):

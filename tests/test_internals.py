@@ -35,6 +35,19 @@ def test_a_backward_is_noticed_and_its_callback_runs_at_its_end():
     assert [*events, torch_internals.in_backward()] == [True, 3, False]
 
 
+def test_a_leafs_hooks_are_seen_and_so_is_whether_a_backward_will_accumulate():
+    x, seen = torch.ones(1, requires_grad=True), []
+    for register in (x.register_hook, x.register_post_accumulate_grad_hook):
+        with register(lambda _: None):
+            assert torch_internals.has_gradient_hooks(x)
+        assert not torch_internals.has_gradient_hooks(x)
+    y = x + 1
+    y.register_hook(lambda _: seen.append(torch_internals.will_accumulate(y.grad_fn.next_functions[0][0])))
+    torch.autograd.grad(y, x)
+    y.backward()
+    assert seen == [False, True]
+
+
 def test_the_depth_of_optimizer_steps_is_read_from_the_stack():
     depths, inner = [], torch.optim.SGD([randn(1)])
     with register_optimizer_step_post_hook(lambda *_: depths.append(torch_internals.optimizer_step_depth())):

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 OPS = (
@@ -34,6 +34,7 @@ class Journal:
     tunings: int = 0
     tunings_after_freeze: int = 0
     compiles_after_freeze: int = 0
+    recompiles: Counter[tuple[str, str]] = field(default_factory=Counter)  # by kernel and argument
     misses: int = 0
     warnings: list[str] = field(default_factory=list)
 

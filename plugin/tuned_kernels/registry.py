@@ -72,6 +72,11 @@ class Registry:
             self._patches[name] = Patch(name, target, make, owner)
             self._start(self._patches[name])
 
+    def is_in_force(self, name: str, replacement: Any) -> bool:
+        """A replacement that another library has wrapped is still called after it has been undone."""
+        patch = self._patches[name]
+        return bool(patch.changed) and patch.replacement is replacement
+
     def replacements(self) -> set[Any]:
         return {each.replacement for each in self._patches.values() if each.changed and callable(each.replacement)}
 

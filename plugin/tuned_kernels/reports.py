@@ -28,6 +28,7 @@ class Report:
     patches: list[dict[str, str]]
     calls: dict[str, dict[str, int]]
     fallbacks: list[dict[str, Any]]
+    recompiles: list[dict[str, Any]]
     configs: list[dict[str, Any]]
     warnings: list[str]
 
@@ -51,6 +52,10 @@ class Report:
         lines += _table(
             ("left to PyTorch", "calls", "reason"),
             [(each["op"], each["calls"], each["reason"]) for each in self.fallbacks],
+        )
+        lines += _table(
+            ("compiled after the freeze", "times", "for argument"),
+            [(each["kernel"], each["count"], each["argument"]) for each in self.recompiles],
         )
         lines += _table(("warning",), [(warning,) for warning in self.warnings])
         return "\n".join(lines)

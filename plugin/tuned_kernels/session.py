@@ -19,7 +19,7 @@ from tuned_kernels.imports import import_patches
 from tuned_kernels.journal import OPS, log, summarize
 from tuned_kernels.launchers import device
 from tuned_kernels.registry import Registry
-from tuned_kernels.tuning import freezing, observers, ranks
+from tuned_kernels.tuning import compiles, foreign, freezing, observers, ranks
 from tuned_kernels.tuning.steps import StepCounter
 from tuned_kernels.tuning.tuner import Tuner, current, start_afresh
 
@@ -34,6 +34,7 @@ class _Session:
         self.steps = StepCounter(freeze)
         self.process = os.getpid()
         observers.register(self.observers, lambda: self.steps)
+        foreign.register(self.patches)
 
     def enable(self, keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
         if settings.switch(os.environ) is False:
@@ -54,6 +55,7 @@ class _Session:
             self.observers.apply()
             self.patches.apply(lambda name: _excuse(name, chosen))
             layers.catch_up()
+            compiles.listen()
             observers.join_group()
         except BaseException:
             self.disable()
@@ -64,7 +66,8 @@ class _Session:
             self.patches.undo()
             self.observers.undo()
             entrances.registry.undo()
-            observers.stop_counting_compiles()
+            foreign.release()
+            compiles.stop_listening()
             self.steps.stop_watching()
             self.enabled, self.keywords, self.flags = False, {}, {}
             import_patches("layers").catch_up()
@@ -120,7 +123,7 @@ def freeze() -> None:
     tuner = current()
     first = not tuner.frozen
     freezing.freeze(tuner, _session.steps.count)
-    observers.count_compiles()
+    compiles.listen()
     _write_report(tuner)
     if _session.process != os.getpid():  # a forked rank, which ends without running `atexit`
         _session.process = os.getpid()
@@ -141,14 +144,15 @@ def _point_out_likely_mistakes(tuner: Tuner) -> None:
 
 
 def _swapped_a_layer(tuner: Tuner) -> bool:
-    return bool(tuner.choices or tuner.journal.torch_calls or any(tuner.journal.triton_calls.values()))
+    return bool(tuner.choices or tuner.foreign or tuner.journal.torch_calls or any(tuner.journal.triton_calls.values()))
 
 
 def _summary(tuner: Tuner) -> str:
-    if device.backend() == "torch":
+    if device.backend() == "torch" and not tuner.foreign:
         return f"step {tuner.frozen_at_step} ends the warm-up; there is no GPU, so PyTorch runs every layer"
+    keys = len(tuner.choices) + sum(map(len, tuner.foreign.values()))
     return (
-        f"frozen at step {tuner.frozen_at_step} in {tuner.freeze_s:.1f} s: {len(tuner.choices)} keys, "
+        f"frozen at step {tuner.frozen_at_step} in {tuner.freeze_s:.1f} s: {keys} keys, "
         f"{tuner.journal.tunings} tuned in this run, table {tuner.digest}"
     )
 
@@ -181,6 +185,10 @@ def report() -> reports.Report:
             for op in OPS
         },
         fallbacks=[{"op": op, "reason": reason, "calls": calls} for (op, reason), calls in fallbacks],
+        recompiles=[
+            {"kernel": kernel, "argument": argument, "count": count}
+            for (kernel, argument), count in journal.recompiles.most_common()
+        ],
         configs=[msgspec.to_builtins({"key": slot.key, "config": slot.config}) for slot in list(tuner.slots.values())],
         warnings=list(journal.warnings),
     )

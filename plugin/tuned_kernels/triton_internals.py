@@ -1,6 +1,7 @@
 """Every use of a Triton name that is not public. `tests/test_internals.py` fails when one moves."""
 
 import contextlib
+import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -11,9 +12,13 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources, PTXASError
 
-# Triton calls this once for each key that an autotuned kernel has not met, before it times anything.
-AUTOTUNE_TARGET = "triton.runtime.autotuner:Autotuner.prune_configs"
+AUTOTUNER_RUN = "triton.runtime.autotuner:Autotuner.run"
+AUTOTUNER_BENCH = "triton.runtime.autotuner:Autotuner._bench"  # times one config
+# What a launch raises before its kernel has started. A failed compiler pass is a plain RuntimeError.
+BUILD_ERRORS: tuple[type[Exception], ...] = (CompilationError, OutOfResources, PTXASError, RuntimeError)
 
 _LEADING = ["gridX", "gridY", "gridZ", "stream", "function"]
 _KNOWN_LAUNCHERS = (
@@ -32,9 +37,34 @@ def annotations(kernel: Any) -> dict[str, Any]:
     return {name: parameter.annotation for name, parameter in inspect.signature(kernel.fn).parameters.items()}
 
 
-def source_module(source: Any) -> str:
-    """The module that defines the kernel which a compilation listener is told of."""
-    return getattr(getattr(source, "fn", None), "__module__", None) or ""
+def compiled_variant(source: Any) -> tuple[str, dict[str, str]]:
+    """The kernel that a compilation listener is told of, and all that is compiled in of each argument."""
+    if not isinstance(source, triton.compiler.ASTSource):
+        return "", {}
+    variant = {name: str(source.signature.get(name)) for name in source.fn.arg_names}
+    for (position, *_), fact in (*source.constants.items(), *source.attrs.items()):
+        if fact != []:
+            variant[source.fn.arg_names[position]] += f" {fact}"
+    return f"{source.fn.__module__}.{source.name}", variant
+
+
+def autotuned_source(autotuner: Any) -> tuple[str, bytes, list[str]]:
+    """The kernel's name, its code, and the arguments in its key."""
+    function = autotuner.base_fn
+    return f"{function.__module__}.{function.__qualname__}", function.__code__.co_code, list(autotuner.keys)
+
+
+def allowed_configs(autotuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """What the kernel's own pruning leaves for this call."""
+    twin = copy.copy(autotuner)  # another thread's launch would clear the arguments
+    twin.nargs = dict(zip(twin.arg_names, args, strict=False))
+    return list(twin.prune_configs(kwargs))
+
+
+def reset_outputs(autotuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], config: Any) -> None:
+    """Do what `reset_to_zero` does before a key's first launch, and only then."""
+    named = dict(zip(autotuner.arg_names, args, strict=False))
+    autotuner.pre_hook(named | kwargs | config.all_kwargs(), reset_only=True)
 
 
 def divisible_by(count: int) -> list[list[Any]]:

@@ -120,18 +120,22 @@ def test_no_token_count_compiles_after_a_warm_up_of_small_batches_though_a_new_w
     assert (compiles, tk.report().compiles_after_freeze, tk.report().misses) == (["norm_forward"], 1, 1)
 
 
-def test_other_kernels_compiles_and_tunings_are_counted(few_candidates):
+def test_another_librarys_kernel_is_frozen_and_the_cause_of_its_compiles_is_named(few_candidates):
     import triton.language as tl
 
     @triton.autotune([triton.Config({"block": size}) for size in (32, 64)], key=["count"])
     @triton.jit
-    def fill(out, count, block: tl.constexpr):
+    def fill(out, count: tl.constexpr, block: tl.constexpr):
         tl.store(out + tl.arange(0, block), count)
 
+    out = torch.empty(64, device="cuda")
     tk.enable()
+    fill[(1,)](out, 5)
     tk.freeze()
-    fill[(1,)](torch.empty(64, device="cuda"), 5)
-    assert (tk.report().tunings_after_freeze, tk.report().compiles_after_freeze) == (1, 2)
+    fill[(1,)](out, 6)
+    report = tk.report()
+    assert (out[0].item(), report.tunings, report.tunings_after_freeze, report.compiles_after_freeze) == (6, 1, 0, 1)
+    assert [(each["argument"], each["count"]) for each in report.recompiles] == [("count", 1)]
 
 
 def test_a_small_call_keeps_its_dtype_under_autocast():

@@ -1,37 +1,23 @@
 """The freeze across real gloo ranks."""
 
+import dataclasses
 import os
 import time
+from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import tuned_kernels as tk
-from helpers import DEVICE, limit_candidates, randn, record_launches, rig_timings
+from autotuned import Library
+from freezing_ranks import meet, outcome, start
+from helpers import DEVICE, record_launches
 from processes import free_port, run_ranks
+from tuned_kernels.launchers import device as devices
 from tuned_kernels.tuning import exchange, families, ranks, search, table
 from tuned_kernels.tuning.tuner import current
-
-
-def start(join, favourite, **settings):
-    limit_candidates()
-    rig_timings(favourite)
-    tk.enable(**{"table": "none", **settings})
-    join()
-
-
-def meet(width=64):
-    tk.ops.rms_norm(randn(2, width, grad=False))
-
-
-def outcome():
-    """The report, with each key's place among its candidates."""
-    places = [
-        slot.config and families.candidates(slot.key, slot.device).index(slot.config)
-        for slot in current().slots.values()
-    ]
-    return tk.report().to_dict() | {"places": places}
 
 
 def train_with_own_opinions(rank, join):
@@ -244,3 +230,78 @@ def test_after_a_fault_the_digests_are_equal_exactly_if_the_configs_are(fault, p
     assert first["places"] + second["places"] == places
     assert (first["table_digest"] == second["table_digest"]) == (places[0] == places[1])
     assert warning in second["warnings"][0] if warning else not second["warnings"]
+
+
+def freeze_another_librarys_kernel(rank, join, path):
+    start(join, favourite=1, table=path)
+    library = Library(lambda count: (16, 32, 64)[rank])
+    for count in ([10], [10, 100], [1000, 100, 10])[rank]:
+        library(count)
+    tk.freeze()
+    timed = len(library.timed)
+    blocks = [library(count) for count in (10, 100, 1000, 20, 200, 2000)]
+    return blocks, timed, len(library.timed), tk.report().table_digest, tk.report().warnings
+
+
+def test_the_lowest_ranks_choice_for_a_foreign_key_is_every_ranks_also_in_the_next_run(tmp_path):
+    first, second = (run_ranks(freeze_another_librarys_kernel, 3, tmp_path / "table.json") for _ in range(2))
+    blocks, digest = [16, 32, 64] * 2, first[0][3]
+    assert first == [(blocks, timed, timed, digest, []) for timed in (3, 6, 9)]
+    assert second == [(blocks, 0, 0, digest, [])] * 3
+
+
+def freeze_with_a_difference(rank, join, difference):
+    start(join, favourite=1, **({"warmup_steps": 5} if (rank, difference) == (2, "setting warmup_steps") else {}))
+    if (rank, difference) == (2, "device"):
+        other = dataclasses.replace(devices.current(), name="another card")
+        devices.describe = lambda place: other
+    if (rank, difference) == (2, "kernel source"):
+        families._source_hash = lambda: "another release"
+    if (rank, difference) == (2, "plugin version"):
+        metadata.distributions = lambda name: [SimpleNamespace(version="9.9")]
+    current().deterministic = (rank, difference) == (2, "deterministic")
+    meet()
+    tk.freeze()
+    return outcome()
+
+
+@pytest.mark.parametrize(
+    ("difference", "places"),
+    [
+        ("setting warmup_steps", [1, 1, 1]),
+        ("plugin version", [1, 1, 1]),
+        ("device", [1, 1, 0]),
+        ("kernel source", [1, 1, 0]),
+        ("deterministic", [0, 0, 0]),
+    ],
+)
+def test_ranks_that_differ_hold_one_table_and_the_warning_names_them(difference, places):
+    reports = run_ranks(freeze_with_a_difference, 3, difference)
+    assert [place for report in reports for place in report["places"]] == places
+    assert len({report["table_digest"] for report in reports}) == 1
+    expected = [] if difference == "deterministic" else [f"the {difference} differs on rank 2"]
+    assert all([each.partition(":")[0] for each in report["warnings"]] == expected for report in reports)
+
+
+def gradients(rank, join, favourite, settings, deterministic):
+    """Across the freeze, on a clock that favours other configs in each run."""
+    start(join, favourite, **settings)
+    torch.use_deterministic_algorithms(deterministic)
+    torch.manual_seed(rank)
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 64), torch.nn.RMSNorm(64), torch.nn.LayerNorm(64)).to(DEVICE)
+    bits = []
+    for step in range(5):
+        model(torch.randint(9, (70 + step,), device=DEVICE)).exp().sum().backward()
+        bits += [each.grad.cpu().numpy().tobytes() for each in model.parameters()]
+        tk.step()
+    return bits, outcome()["places"], tk.report().calls["rms_norm"]["triton"]
+
+
+@pytest.mark.parametrize("mode", ["named table", "deterministic"])
+def test_two_runs_give_the_same_bits(mode, tmp_path):
+    settings = {"table": tmp_path / "table.json"} if mode == "named table" else {}
+    if settings:
+        run_ranks(gradients, 2, 1, settings, False)
+    first, second = (run_ranks(gradients, 2, favourite, settings, not settings) for favourite in (0, 2))
+    assert first == second
+    assert first[0][1:] == ([1 if settings else 0] * 5, 5)

@@ -97,7 +97,7 @@ def test_a_key_whose_candidates_all_run_out_of_memory_keeps_its_default_on_trito
     assert norm_calls() == {"triton": 2, "torch": 0}
     (warning,) = tk.report().warnings
     assert "1 of 1 keys keep their defaults: OutOfMemoryError" in warning
-    assert (tk.report().configs, table.read(tmp_path / "table.json", devices.current())) == (defaults, {})
+    assert (tk.report().configs, table.read(tmp_path / "table.json", devices.current()).configs) == (defaults, {})
 
 
 @pytest.mark.parametrize("others", [gives_a_wrong_result, fails_to_compile, runs_out_of_memory])

@@ -1,4 +1,8 @@
+import errno
 import json
+import os
+import resource
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -6,7 +10,8 @@ import pytest
 import torch
 
 import tuned_kernels as tk
-from helpers import h100, randn, rig_timings
+from helpers import h100, limit_candidates, randn, rig_timings
+from processes import KILLED, run_ranks
 from tuned_kernels.launchers.keys import Norm, NormForwardKey
 from tuned_kernels.tuning import families, table
 
@@ -89,9 +94,43 @@ def test_a_table_that_cannot_be_written_does_not_stop_the_job(path):
     assert "cannot be written" in report.warnings[0]
 
 
-def test_writers_at_the_same_time_lose_no_entry(path):
-    keys = [NormForwardKey(Norm("rms", width, "float32", "float32")) for width in range(8, 24)]
-    configs = {key: families.candidates(key, h100())[-1] for key in keys}
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda key: table.add(path, h100(), {key: configs[key]}), keys))
-    assert table.read(path, h100()) == configs
+def entries(widths):
+    keys = [NormForwardKey(Norm("rms", width, "float32", "float32")) for width in widths]
+    return {key: families.candidates(key, h100())[-1] for key in keys}
+
+
+def write_one_by_one(rank, join, path):
+    join()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda width: table.add(path, h100(), entries([width])), range(8 + rank, 32, 2)))
+
+
+def test_jobs_that_write_at_the_same_time_lose_no_entry(path, monkeypatch):
+    monkeypatch.undo()
+    run_ranks(write_one_by_one, 2, path)
+    assert table.read(path, h100()).configs == entries(range(8, 32))
+
+
+def freeze_on_a_failing_disk(rank, join, path, fault):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    limit_candidates()
+    job(table="none")  # so that Triton has no more files to write
+    if fault == "read-only":
+        os.open = refuse  # permissions would not stop root
+    else:  # the write stops half way, with an error or with the process's end
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL if fault == "killed" else signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size // 2,) * 2)
+    return job(table=path)[1].warnings
+
+
+@pytest.mark.parametrize("fault", ["read-only", "full", "killed"])
+def test_a_write_that_fails_leaves_the_table_whole_and_the_next_job_can_write(fault, path):
+    table.add(path, h100(), entries(range(8, 24)))
+    before = path.read_bytes()
+    [result] = run_ranks(freeze_on_a_failing_disk, 1, path, fault)
+    assert result == KILLED if fault == "killed" else ["cannot be written" in each for each in result] == [True]
+    assert path.read_bytes() == before
+    assert (job(table=path)[1].warnings, len(json.loads(path.read_text())["entries"])) == ([], 17)

@@ -30,7 +30,7 @@ def run(model: Path | None, widths: Sequence[int], dtypes: Sequence[str], flags:
     if device is None:
         raise CommandError("there is no GPU to tune on: run this on the kind of card that the job will have")
     try:
-        saved = table.read(path, device)
+        saved = table.read(path, device).configs
         keys = rehearsal.keys_met(model, widths, dtypes, device)
         missing = [key for key in keys if key not in saved]
         failures = _tune(missing, device, path)

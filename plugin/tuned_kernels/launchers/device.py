@@ -57,6 +57,14 @@ def current() -> Device | None:
     return describe(torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device()))
 
 
+def current_name() -> str:
+    """Also of an accelerator that runs only other libraries' Triton kernels."""
+    if device := current():
+        return device.name
+    module = torch.get_device_module()
+    return str(module.get_device_name() if hasattr(module, "get_device_name") else module.__name__)
+
+
 @functools.cache
 def describe(place: torch.device) -> Device:
     if INTERPRETED:

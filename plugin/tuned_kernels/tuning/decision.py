@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Iterable
-
-import torch
+from pathlib import Path
 
 from tuned_kernels.journal import summarize
 from tuned_kernels.launchers import device as devices
 from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.keys import Config, Key
-from tuned_kernels.tuning import families, search, table
-from tuned_kernels.tuning.exchange import MOST_KEYS, Choice, Outcome, Post
+from tuned_kernels.tuning import families, foreign_choices, search, table
+from tuned_kernels.tuning.exchange import MOST_KEYS, Choice, Outcome, Post, fitting
 from tuned_kernels.tuning.families import Platform
+from tuned_kernels.tuning.foreign_choices import ForeignChoice
 from tuned_kernels.tuning.tuner import Tuner
 
 
@@ -29,42 +29,72 @@ def decide(tuner: Tuner, posts: list[Post | None], budget_s: float) -> Outcome:
     earlier = [Choice(*place, config) for place, config in tuner.choices.items()]
     choices = merge([*earlier, *(choice for post in present for choice in post.choices)])
     warnings = _disagreements(posts)
-    if choices and (device := _tuning_device(tuner)):
-        here = families.platform(device)
-        keys = [
-            each.key
-            for each in choices
-            if each.platform == here and each.config and (here, each.key) not in tuner.choices
-        ]
-        found = _look_up_or_tune(tuner, keys, device, time.monotonic() + budget_s, warnings)
-        choices = [
-            Choice(here, each.key, found[each.key]) if each.platform == here and each.key in found else each
-            for each in choices
-        ]
+    foreign = _merge_foreign(present, warnings)
+    device = _tuning_device(tuner) if choices or foreign else None
+    here = device and families.platform(device)
+    keys = [
+        each.key for each in choices if each.platform == here and each.config and (here, each.key) not in tuner.choices
+    ]
+    if any(post.deterministic for post in present):
+        found = {key: tuner.config_for(key, device) for key in keys if device}
+    else:
+        path = table.location(tuner.settings)
+        saved = tuner.read_table(path, device) if keys or foreign else table.Table()
+        found = {key: saved.configs[key] for key in keys if saved and key in saved.configs}
+        missing = [key for key in keys if key not in found]
+        tuned = _tune(tuner, missing, device, time.monotonic() + budget_s, warnings) if device else {}
+        if path and saved:
+            _save(tuner, path, device, tuned, sorted(set(foreign) - set(saved.foreign), key=repr))
+        found |= tuned
+    choices = [
+        Choice(each.platform, each.key, found[each.key]) if each.platform == here and each.key in found else each
+        for each in choices
+    ]
     unable = [rank for rank, post in enumerate(posts) if post and any(each.config is None for each in post.choices)]
     if unable and unable[0] != 0:  # each of them has warned in its own log
         tuner.journal.warn(f"{_name_ranks(unable)} cannot build a kernel, so PyTorch takes its calls on every rank")
-    return Outcome(choices, warnings)
+    return Outcome(choices, foreign, warnings)
+
+
+def _merge_foreign(posts: list[Post], warnings: list[str]) -> list[ForeignChoice]:
+    """The lowest rank's choice for each key."""
+    merged = foreign_choices.listed(foreign_choices.grouped(each for post in posts for each in post.foreign))
+    kept = fitting(merged)
+    if len(kept) < len(merged):
+        warnings.append(f"{len(merged) - len(kept)} keys of other libraries' kernels do not fit, and borrow a config")
+    return kept
 
 
 def _disagreements(posts: list[Post | None]) -> list[str]:
     warnings = []
     if missing := [rank for rank, post in enumerate(posts) if post is None]:
         warnings.append(
-            f"no keys came from {_name_ranks(missing)} in time: keys that only they met keep their defaults"
+            f"no keys came from {_name_ranks(missing)} in time (late, dead, or with another release or warmup_steps): "
+            "keys that only they met keep their defaults"
         )
-    first: dict[str, str] = {}
-    differing = [
-        rank
-        for rank, post in enumerate(posts)
-        if post and any(first.setdefault(name, digest) != digest for name, digest in post.named_table.items())
-    ]
-    if differing:
+    if differing := _differing([post.named_table if post else {} for post in posts]):
         warnings.append(
-            f"{_name_ranks(differing)} read another table than the lowest rank, "
-            "so the warm-up ran on different configs: put the table on shared storage"
+            f"{_name_ranks(sorted({rank for each in differing.values() for rank in each}))} read another table than "
+            "the lowest rank, so the warm-up ran on different configs: put the table on shared storage"
         )
+    for trait, numbers in _differing([post.traits if post else {} for post in posts]).items():
+        first, other = (
+            next(post.traits[trait] for post in posts[rank:] if post and trait in post.traits)
+            for rank in (0, numbers[0])
+        )
+        warnings.append(f"the {trait} differs on {_name_ranks(numbers)}: {other}, where the lowest rank has {first}")
     return warnings
+
+
+def _differing(facts: list[dict[str, str]]) -> dict[str, list[int]]:
+    """For each fact, the ranks that state it otherwise than the first that states it."""
+    first: dict[str, str] = {}
+    differing: dict[str, list[int]] = {}
+    for rank, stated in enumerate(facts):
+        for name, value in stated.items():
+            if first.setdefault(name, value) != value:
+                differing.setdefault(name, []).append(rank)
+    return differing
 
 
 def _name_ranks(numbers: list[int]) -> str:
@@ -77,17 +107,13 @@ def _tuning_device(tuner: Tuner) -> Device | None:
     return next(iter(tuner.slots.values())).device if tuner.slots else devices.current()
 
 
-def _look_up_or_tune(
+def _tune(
     tuner: Tuner, keys: list[Key], device: Device, deadline: float, warnings: list[str]
 ) -> dict[Key, Config | None]:
-    if tuner.deterministic or torch.are_deterministic_algorithms_enabled():
-        return {key: tuner.config_for(key, device) for key in keys}  # a timing differs from run to run
-    path = table.location(tuner.settings)
-    saved = tuner.read_table(path, device) if keys else {}
-    found: dict[Key, Config | None] = {key: saved[key] for key in keys if saved and key in saved}
-    tuned: dict[Key, Config] = {}
+    """None for a key that no config can run. One that is left out keeps its default."""
+    tuned: dict[Key, Config | None] = {}
     problems = []
-    for key in (key for key in keys if key not in found):
+    for key in keys:
         try:
             if config := search.tune(key, device, deadline):
                 tuned[key] = config
@@ -95,15 +121,21 @@ def _look_up_or_tune(
             else:
                 problems.append("tune_budget_s ran out")
         except search.NoCandidateError as error:
-            found[key] = None
+            tuned[key] = None
             tuner.journal.warn(f"PyTorch takes the calls of {key}: {error}")
         except Exception as error:
             problems.append(summarize(error))
     if problems and tuner.settings.tune_budget_s:
         warnings.append(f"{len(problems)} of {len(keys)} keys keep their defaults: {problems[0]}")
-    if path and tuned and saved is not None:
-        try:
-            table.add(path, device, tuned)
-        except table.TableError as error:
-            tuner.journal.warn(f"the table {path} cannot be written, so the next run tunes again: {error}")
-    return found | tuned
+    return tuned
+
+
+def _save(
+    tuner: Tuner, path: Path, device: Device | None, tuned: dict[Key, Config | None], foreign: list[ForeignChoice]
+) -> None:
+    configs = {key: config for key, config in tuned.items() if config}
+    try:
+        if configs or foreign:
+            table.add(path, device, configs, foreign)
+    except table.TableError as error:
+        tuner.journal.warn(f"the table {path} cannot be written, so the next run tunes again: {error}")

@@ -4,6 +4,7 @@ A store, unlike a collective, can time out without poisoning the group. The firs
 """
 
 import contextlib
+import itertools
 import time
 from datetime import timedelta
 
@@ -13,9 +14,11 @@ import torch.distributed as dist
 from tuned_kernels.launchers.keys import Config, Key
 from tuned_kernels.tuning import ranks
 from tuned_kernels.tuning.families import Platform
+from tuned_kernels.tuning.foreign_choices import ForeignChoice
 
 # A value over 8 MiB breaks a store's connection for good. This many keys stay under half of that.
 MOST_KEYS = 4096
+_MOST_FOREIGN_BYTES = 3 * 2**20
 _REQUEST_TIMEOUT_S = 10
 
 
@@ -30,11 +33,24 @@ class Post(msgspec.Struct):
 
     choices: list[Choice]
     named_table: dict[str, str]  # for each kind of device, a digest of what the rank read at its start
+    foreign: list[ForeignChoice] = []
+    traits: dict[str, str] = {}  # what should be the same on every rank
+    deterministic: bool = False
 
 
 class Outcome(msgspec.Struct):
     choices: list[Choice]
+    foreign: list[ForeignChoice] = []
     warnings: list[str] = []
+
+    def with_warning(self, warning: str) -> "Outcome":
+        return Outcome(self.choices, self.foreign, [*self.warnings, warning])
+
+
+def fitting(foreign: list[ForeignChoice]) -> list[ForeignChoice]:
+    """As many as a message can hold. Their size is not ours to bound."""
+    totals = itertools.accumulate(len(msgspec.json.encode(each)) + 1 for each in foreign)
+    return foreign[: sum(total <= _MOST_FOREIGN_BYTES for total in totals)]
 
 
 class Exchange:

@@ -57,10 +57,10 @@ class Membership:
     in the store: a rank that finds its seat taken knows that it has been restarted, and opens the next attempt.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, position: Position, store: dist.Store) -> None:
         self.group = id(dist.group.WORLD)
-        self.position = position()
-        self._shared = torch_internals.default_store()
+        self.position = position
+        self._shared = store
         self.group_timeout_s: float = self._shared.timeout.total_seconds()
         self._attempt: int | None = None
         self._freezes = 0
@@ -88,5 +88,5 @@ _membership: Membership | None = None
 def membership(renew: bool = False) -> Membership:
     global _membership
     if renew or _membership is None or _membership.group != id(dist.group.WORLD):
-        _membership = Membership()
+        _membership = Membership(position(), torch_internals.default_store())
     return _membership

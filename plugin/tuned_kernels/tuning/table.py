@@ -1,7 +1,7 @@
 """The tuning table on disk: JSON, shared between jobs, devices and versions."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tuned_kernels.launchers.keys import Config, Key
 from tuned_kernels.settings import NO_FILE, Settings
 from tuned_kernels.tuning import families
 from tuned_kernels.tuning.families import Platform
+from tuned_kernels.tuning.foreign_choices import ForeignChoice
 
 FORMAT = 1
 _LARGEST_FILE = 2**24
@@ -23,6 +24,13 @@ _LOCK_TIMEOUT_S = 5
 
 class TableError(Exception):
     """The file cannot be used, and must not be overwritten."""
+
+
+class Table(msgspec.Struct):
+    """What a file holds for one device."""
+
+    configs: dict[Key, Config] = {}
+    foreign: list[ForeignChoice] = []  # of every device
 
 
 class _Entry(msgspec.Struct):
@@ -45,32 +53,36 @@ def location(settings: Settings) -> Path | None:
     return None if settings.table == NO_FILE else Path(settings.table)
 
 
-def read(path: Path, device: Device) -> dict[Key, Config]:
-    """The entries that were tuned on this kind of device, with this Triton and these kernels."""
-    here = msgspec.to_builtins(families.platform(device))
-    found = {}
+def read(path: Path, device: Device | None) -> Table:
+    """Of our own keys, those that were tuned on this kind of device, with this Triton and these kernels."""
+    here = device and msgspec.to_builtins(families.platform(device))
+    found = Table()
     for number, raw in enumerate(_read_entries(path), start=1):
-        if raw.get("platform") == here:
-            try:
+        try:
+            if "kernel" in raw:
+                found.foreign.append(msgspec.convert(raw, ForeignChoice))
+            elif device and raw.get("platform") == here:
                 entry = msgspec.convert(raw, _Entry)
-                known = entry.config in families.candidates(entry.key, device)
-            except (ValueError, ArithmeticError, AttributeError) as error:
-                raise TableError(f"entry {number} is not valid: {error}") from None
-            if not known:
-                raise TableError(f"entry {number} holds a config that its key cannot run with")
-            found[entry.key] = entry.config
+                if entry.config not in families.candidates(entry.key, device):
+                    raise TableError(f"entry {number} holds a config that its key cannot run with")
+                found.configs[entry.key] = entry.config
+        except (ValueError, ArithmeticError, AttributeError) as error:
+            raise TableError(f"entry {number} is not valid: {error}") from None
     return found
 
 
-def add(path: Path, device: Device, configs: Mapping[Key, Config]) -> None:
+def add(
+    path: Path, device: Device | None, configs: Mapping[Key, Config], foreign: Iterable[ForeignChoice] = ()
+) -> None:
     """Merge with what the file holds now, which another job may have changed."""
     path = path.resolve()  # a link to a shared table stays a link
-    added = [msgspec.to_builtins(_Entry(families.platform(device), key, config)) for key, config in configs.items()]
-    replaced = [(entry["platform"], entry["key"]) for entry in added]
+    own = [_Entry(families.platform(device), *each) for each in configs.items()] if device else []
+    added = msgspec.to_builtins([*own, *foreign])
+    replaced = set(map(_place, added))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_name(f"{path.name}.lock"), timeout=_LOCK_TIMEOUT_S):
-            kept = [entry for entry in _read_entries(path) if (entry.get("platform"), entry.get("key")) not in replaced]
+            kept = [entry for entry in _read_entries(path) if _place(entry) not in replaced]
             lines = b",\n".join(map(msgspec.json.encode, kept + added))
             content = b'{"format": %d, "entries": [\n%s\n]}\n' % (FORMAT, lines)
             if len(content) > _LARGEST_FILE:
@@ -78,6 +90,10 @@ def add(path: Path, device: Device, configs: Mapping[Key, Config]) -> None:
             write_atomically(path, content)
     except (OSError, NotImplementedError) as error:  # the second is a file system without locks
         raise TableError(str(error)) from None
+
+
+def _place(entry: dict[str, Any]) -> bytes:
+    return msgspec.json.encode([entry.get(name) for name in ("platform", "kernel", "key")], order="sorted")
 
 
 def _read_entries(path: Path) -> list[dict[str, Any]]:

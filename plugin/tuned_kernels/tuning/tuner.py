@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tuned_kernels import settings as settings_module
 from tuned_kernels.journal import Journal, summarize
+from tuned_kernels.launchers import device as devices
 from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.keys import Config, Key
 from tuned_kernels.settings import Settings
-from tuned_kernels.tuning import families, table
+from tuned_kernels.tuning import families, foreign_choices, table
 from tuned_kernels.tuning.families import Platform
 
 
@@ -32,12 +35,16 @@ class Tuner:
         self.slots: dict[tuple[Key, Device], Slot] = {}
         self.plans: dict[Hashable, Any] = {}  # what the ops have decided for each signature of a call
         self.choices: dict[tuple[Platform, Key], Config | None] = {}  # the table in force; other keys take defaults
+        self.foreign: foreign_choices.Choices = {}  # other libraries' kernels: this rank's choices, then the job's
+        self.foreign_agreed: object = None  # a new object at each freeze
+        self.foreign_s = 0.0  # that they have spent on tuning
         self.deterministic = False  # a framework has a deterministic mode of its own, and it is on
         self.frozen = False
         self.frozen_at_step: int | None = None
         self.freeze_s: float | None = None
         self.digest: str | None = None
         self._named_tables: dict[tuple[Path | None, Device], dict[Key, Config]] = {}
+        self._saved_foreign: dict[Path | None, foreign_choices.Choices] = {}
         self._lock = threading.RLock()
         self.configure(settings)
 
@@ -45,6 +52,10 @@ class Tuner:
         self.settings = settings
         self.journal.strict = settings.strict
         self.plans.clear()
+
+    def is_deterministic(self) -> bool:
+        """Whether nothing may be timed, since a timing differs from run to run."""
+        return self.deterministic or torch.are_deterministic_algorithms_enabled()
 
     def routes(self, device: Device) -> bool:
         """Whether small calls go to PyTorch. The interpreter is there to run the kernels, so it takes them all."""
@@ -67,13 +78,21 @@ class Tuner:
         """What a table that the user named held when this rank first needed it."""
         path = table.location(self.settings) if self.settings.table else None
         if (path, device) not in self._named_tables:
-            self._named_tables[path, device] = self.read_table(path, device) or {}
+            self._named_tables[path, device] = (self.read_table(path, device) or table.Table()).configs
         return self._named_tables[path, device]
 
-    def read_table(self, path: Path | None, device: Device) -> dict[Key, Config] | None:
+    def saved_foreign(self) -> foreign_choices.Choices:
+        """These tune in the warm-up, so each rank reads the default table too, unless runs must repeat."""
+        path = table.location(self.settings) if self.settings.table or not self.is_deterministic() else None
+        if path not in self._saved_foreign:
+            saved = self.read_table(path, devices.current()) or table.Table()
+            self._saved_foreign[path] = foreign_choices.grouped(saved.foreign)
+        return self._saved_foreign[path]
+
+    def read_table(self, path: Path | None, device: Device | None) -> table.Table | None:
         """None if there is a file that cannot be used."""
         try:
-            return table.read(path, device) if path else {}
+            return table.read(path, device) if path else table.Table()
         except table.TableError as error:
             self.journal.warn(f"the table {path} is not used, and is left as it is: {error}")
             return None

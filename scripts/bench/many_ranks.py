@@ -69,7 +69,10 @@ def size(value: Any) -> int:
 
 
 def post_of(rank: int) -> Post:
-    draw, config = random.Random(rank), NormConfig(warps=4, tile_rows=4, chunk=1024, chunks=1)
+    draw, config = (
+        random.Random(rank),
+        NormConfig(warps=4, tile_rows=4, chunk=1024, chunks=1, programs_per_sm=0, stages=1),
+    )
     keys = [NormForwardKey(Norm("rms", 128 * (1 + each), "bfloat16", "bfloat16")) for each in range(OWN_KEYS)]
     foreign = [
         ForeignChoice(

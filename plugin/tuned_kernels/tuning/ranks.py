@@ -60,7 +60,7 @@ class Membership:
     def __init__(self, position: Position, store: dist.Store) -> None:
         self.group = id(dist.group.WORLD)
         self.position = position
-        self._shared = store
+        self._shared: Any = store  # its stubs lack `timeout` and `clone`
         self.group_timeout_s: float = self._shared.timeout.total_seconds()
         self._attempt: int | None = None
         self._freezes = 0

@@ -9,9 +9,11 @@ All run the product's protocol, and nothing is tuned. No two ranks post the same
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import resource
 import statistics
+import sys
 import time
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import timedelta
@@ -38,10 +40,12 @@ class Metered:
 
     def __init__(self, store: dist.Store) -> None:
         self.store, self.requests, self.bytes = store, 0, 0
+        self.ended: dict[str, float] = {}
 
     def __getattr__(self, name: str) -> Any:
         def request(*arguments: Any) -> Any:
             result = getattr(self.store, name)(*arguments)
+            self.ended[name] = time.perf_counter()
             self.requests += 1
             self.bytes += size([*arguments, result])
             return result
@@ -86,6 +90,7 @@ def post_of(rank: int) -> Post:
 
 
 def other_ranks(world_size: int, port: int) -> tuple[set[bytes], int]:
+    sys.setswitchinterval(1)  # or each waiting thread wakes every 5 ms to ask for the GIL
     store = dist.TCPStore("127.0.0.1", port, timeout=TIMEOUT)
     others = [Rank(rank, world_size, store) for rank in range(1, world_size)]
     with ThreadPoolExecutor(world_size) as threads:
@@ -111,7 +116,8 @@ def simulate(world_size: int, pool: ProcessPoolExecutor) -> dict[str, Any]:
     outcomes, their_bytes = others.result()
     return {
         "ranks": world_size,
-        "rank_0_s": round(seconds, 3),
+        "published_s": round(first.metered.ended["compare_set"] - began, 3),
+        "rank_0_s": round(seconds, 3),  # with its wait for the others to take their copies
         "rank_0_requests": first.metered.requests,
         "rank_0_bytes": first.metered.bytes,
         "bytes": first.metered.bytes + their_bytes,
@@ -125,11 +131,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[128, 256, 512, 1024])
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
+    os.environ["RES_OPTIONS"] = "attempts:0"  # torch would ask the name server about each connection, for its log
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         for world_size in options.ranks:
             runs = [simulate(world_size, pool) for _ in range(options.repeats)]
-            print(json.dumps(runs[0] | {"rank_0_s": statistics.median(run["rank_0_s"] for run in runs)}), flush=True)
+            medians = {name: statistics.median(run[name] for run in runs) for name in ("published_s", "rank_0_s")}
+            print(json.dumps(runs[0] | medians), flush=True)
 
 
 if __name__ == "__main__":

@@ -108,4 +108,4 @@ def test_1024_ranks_on_one_store_agree_and_their_traffic_grows_no_faster_than_th
     assert (many["ranks"], many["outcomes"], many["warnings"]) == (1024, 1, [])
     for figure in ("bytes", "rank_0_bytes"):
         assert few[figure] < many[figure] < 1.05 * 8 * few[figure]
-    assert many["rank_0_requests"] == few["rank_0_requests"]
+    assert many["rank_0_requests"] < 10

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -57,10 +57,10 @@ class Membership:
     in the store: a rank that finds its seat taken knows that it has been restarted, and opens the next attempt.
     """
 
-    def __init__(self, position: Position, store: dist.Store) -> None:
+    def __init__(self, position: Position, store: Any) -> None:
         self.group = id(dist.group.WORLD)
         self.position = position
-        self._shared: Any = store  # its stubs lack `timeout` and `clone`
+        self._shared = store
         self.group_timeout_s: float = self._shared.timeout.total_seconds()
         self._attempt: int | None = None
         self._freezes = 0

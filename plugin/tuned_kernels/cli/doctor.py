@@ -11,7 +11,15 @@ from tuned_kernels.cli import patch_survey
 from tuned_kernels.journal import summarize
 from tuned_kernels.launchers import build
 from tuned_kernels.launchers import device as devices
-from tuned_kernels.launchers.keys import EmbeddingKey, Key, Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.launchers.keys import (
+    BagBackwardKey,
+    BagForwardKey,
+    EmbeddingKey,
+    Key,
+    Norm,
+    NormBackwardKey,
+    NormForwardKey,
+)
 from tuned_kernels.tuning import families
 from tuned_kernels.tuning.trials import make_trial
 
@@ -36,6 +44,8 @@ _CHECKS: dict[str, Key] = {
     **_both_ways("RMSNorm, then gate", replace(_RMS, fusion="gate_after", other="bfloat16")),
     **_both_ways("gate, then RMSNorm", replace(_RMS, width=256, groups=4, fusion="gate_before", other="bfloat16")),
     "embedding backward": EmbeddingKey(1024, "int64", "bfloat16", "float32", table_vector=4, accumulate=True),
+    "bags forward": BagForwardKey((16, 128), "float32", "mean", "int64"),
+    "bags backward and update": BagBackwardKey((16, 128), "float32", "mean", "rowwise_adagrad"),
 }
 
 

@@ -50,20 +50,20 @@ def l2_norm(x: torch.Tensor) -> torch.Tensor:
 
 
 def run(frozen: bool, steps: int) -> dict[str, Any]:
-    from fla.modules.layernorm import rms_norm
+    from fla.modules import RMSNorm
 
     tk.enable(table="none", include="triton.autotune" if frozen else ())  # the other run only counts
-    draw, weight = random.Random(0), torch.randn(WIDTH, device="cuda", dtype=torch.bfloat16)
+    draw, layer = random.Random(0), RMSNorm(WIDTH, eps=EPS).to("cuda", torch.bfloat16).requires_grad_(False)
     tokens, seconds = [draw.randint(1, LONGEST) for _ in range(steps)], []
     for count in tokens:
         x = torch.randn(count, WIDTH, device="cuda", dtype=torch.bfloat16)
         torch.cuda.synchronize()
         began = time.perf_counter()
-        theirs, mine = rms_norm(x, weight, None, eps=EPS), l2_norm(x)
+        theirs, mine = layer(x), l2_norm(x)
         tk.step()
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - began)
-        check("fla", theirs, F.rms_norm(x.double(), (WIDTH,), weight.double(), EPS), 1e-2)
+        check("fla", theirs, F.rms_norm(x.double(), (WIDTH,), eps=EPS), 1e-2)
         check("L2 norm", mine, F.normalize(x.double()), 1e-2)
     report = tk.report().to_dict()
     counts = {name: report[name] for name in ("tunings", "tunings_after_freeze", "compiles_after_freeze", "recompiles")}

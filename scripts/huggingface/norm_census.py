@@ -100,7 +100,7 @@ def outcome(specimen: Specimen) -> tuple[str, bool]:
     name, report = type(specimen.layer).__name__, tk.report()
     reasons = [each["reason"].partition(f"{name}: ")[2] for each in report.fallbacks]
     reasons += [each["reason"] for each in report.patches if each["name"].endswith(f".{name}")]
-    return next(filter(None, reasons), "its call goes to PyTorch"), False
+    return next(filter(None, reasons), "it has no patch until a model that holds it is built"), False
 
 
 def main() -> None:

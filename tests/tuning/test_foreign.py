@@ -115,6 +115,19 @@ def test_a_kernel_first_called_after_the_freeze_runs_its_first_config_with_one_w
     assert sum("warmup_steps" in each for each in tk.report().warnings) == 1
 
 
+def test_a_cache_that_another_library_has_replaced_is_left_alone():
+    class NeverMisses(dict):
+        def __contains__(self, key):
+            return True
+
+        def __missing__(self, key):
+            return library.kernel.configs[-1]
+
+    library = warmed_up(10)
+    library.kernel.cache = NeverMisses()
+    assert library(11) == 64
+
+
 def test_two_autotuners_of_one_function_are_told_apart():
     tk.enable()
     first, second = Library(lambda count: 32), Library(lambda count: 64, key=["count", "block"])

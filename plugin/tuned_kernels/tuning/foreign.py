@@ -84,7 +84,7 @@ def _freezing(registry: Registry, original: Callable[..., Any]) -> Callable[...,
     @functools.wraps(original)
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # fla and Megatron wrap `run` too, and then this function cannot be taken out again.
-        if len(self.configs) < 2 or not registry.is_in_force(_PATCH, run):
+        if len(self.configs) < 2 or type(self.cache) not in (_Cache, dict) or not registry.is_in_force(_PATCH, run):
             return original(self, *args, **kwargs)
         tuner, guest = current(), _guests.get(self)
         if guest is None or guest.cache is not self.cache or guest.agreed is not tuner.foreign_agreed:

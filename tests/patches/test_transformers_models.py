@@ -1,6 +1,7 @@
 """Whole models, and what people do with them."""
 
 import copy
+import inspect
 import pickle
 import textwrap
 from types import MethodType
@@ -69,6 +70,15 @@ def ids():
     return torch.randint(50, (2, 9), device=DEVICE)
 
 
+@pytest.fixture
+def without_fla(monkeypatch):
+    """Where fla is installed, Transformers hands it the delta rule with its L2 norms, also on a CPU."""
+    from transformers.models.qwen3_next import modeling_qwen3_next as module
+
+    monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", inspect.unwrap(module.torch_chunk_gated_delta_rule))
+
+
+@pytest.mark.usefixtures("without_fla")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_tiny_model_has_the_stock_loss_and_gradients(name, ids):
     sizes, calls = MODELS[name]

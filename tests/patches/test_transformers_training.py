@@ -10,7 +10,12 @@ from processes import free_port, run
 SCRIPTS = Path(__file__).parents[2] / "scripts" / "huggingface"
 TWO_CPU_RANKS = "distributed_type: MULTI_GPU\nnum_processes: 2\nmixed_precision: 'no'\n"
 ONE_GPU = "distributed_type: 'NO'\nnum_processes: 1\nmixed_precision: bf16\n"
-ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": 1, "ACCELERATE_USE_CPU": "true"}
+ON_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": 1,
+    "ACCELERATE_USE_CPU": "true",
+    "ACCELERATE_TORCH_DEVICE": "cpu",  # Transformers 5.17 cannot resume on the default, cpu:0
+}
 TRAINER = """--per_device_train_batch_size 2 --gradient_accumulation_steps 2 --learning_rate 1e-2 --logging_steps 1
     --lr_scheduler_type constant --save_steps 3 --report_to none"""
 

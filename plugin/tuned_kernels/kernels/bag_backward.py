@@ -35,13 +35,12 @@ class DotSpec:
     vector: int
 
 
-class RunsRecord(NamedTuple):
-    """One table's arguments to `sum_tile`. Tensors are given by their addresses.
+class Runs(NamedTuple):
+    """What is left to sum of one table. Tensors are given by their addresses.
 
     Entries number the rows and the bags of the whole group, so `table`, `state` and `grad` are where number 0 would be.
     """
 
-    first_program: int
     kind: int  # its tile's place in the spec
     table: int
     state: int
@@ -51,11 +50,10 @@ class RunsRecord(NamedTuple):
     scales: int
     grad: int
     grad_stride: int  # in vectors
-    next_entries: int
-    partials: int
 
 
-_FIELDS = tl.constexpr(len(RunsRecord._fields))
+# A record is the table's first program, its `Runs`, and the addresses of `next_entries` and `partials`.
+_FIELDS = tl.constexpr(1 + len(Runs._fields) + 2)
 
 
 @triton.jit

@@ -1,7 +1,6 @@
 """Launch the backward of a group of tables: one sort for all, then their runs, level by level."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -10,7 +9,7 @@ from torch import Tensor
 from tuned_kernels.kernels.bag_backward import (
     DotSpec,
     LineUpSpec,
-    RunsRecord,
+    Runs,
     TableRunsSpec,
     dot_rows,
     line_up,
@@ -27,20 +26,6 @@ from tuned_kernels.launchers.records import upload
 _LINED_UP = 1024  # entries for each program
 _DOT_TILES = 4  # `dot_rows` has no loop, so it keeps its loads in flight with a larger tile
 _ENTRY_BYTES, _FP32_BYTES = 8, 4
-
-
-class _Runs(NamedTuple):
-    """What is left to sum of one table: its `RunsRecord`, but for the programs and the scratch memory."""
-
-    kind: int
-    table: int
-    state: int
-    width: int
-    entry_count: int
-    entries: int
-    scales: int
-    grad: int
-    grad_stride: int
 
 
 def _dot_spec(key: BagBackwardKey, config: BagConfig) -> DotSpec:
@@ -153,14 +138,14 @@ class BagBackward:
         grads: Sequence[Tensor | None],
         entries: Tensor,
         scales: Tensor | None,
-    ) -> list[_Runs]:
+    ) -> list[Runs]:
         runs = []
         for index, (table, span, grad) in enumerate(zip(tables, listing.spans, grads, strict=True)):
             if table is not None and grad is not None:
                 width, itemsize, vector = table.shape[1], table.itemsize, bag_vector(table.shape[1])
                 stride = grad.stride(0) // vector
                 runs.append(
-                    _Runs(
+                    Runs(
                         kind=self._key.widths.index(width_class(width)),
                         table=table.data_ptr() - span.first_key * width * itemsize,
                         state=states[index].data_ptr() - span.first_key * _FP32_BYTES if states else 0,
@@ -174,24 +159,25 @@ class BagBackward:
                 )
         return runs
 
-    def _sides(self, runs: _Runs) -> int:
+    def _sides(self, runs: Runs) -> int:
         """Two for each boundary between chunks."""
         return 2 * ((runs.entry_count - 1) // self._config.chunk)
 
-    def _scratch_bytes(self, runs: _Runs) -> int:
+    def _scratch_bytes(self, runs: Runs) -> int:
         size = self._sides(runs) * (_ENTRY_BYTES + runs.width * _FP32_BYTES)
         return size + -size % VECTOR_BYTES
 
-    def _level(self, all_runs: list[_Runs], scratch: int) -> tuple[list[RunsRecord], int, list[_Runs]]:
+    def _level(self, all_runs: list[Runs], scratch: int) -> tuple[list[tuple[int, ...]], int, list[Runs]]:
         """The records and the grid of one launch, and what it leaves for the next."""
-        records, programs, left = [], 0, []
+        records: list[tuple[int, ...]] = []
+        programs, left = 0, []
         for runs in all_runs:
             kind, table, state, width, count = runs[:5]
             sides = self._sides(runs)
             partials = scratch + sides * _ENTRY_BYTES
-            records.append(RunsRecord(programs, *runs, scratch, partials))
+            records.append((programs, *runs, scratch, partials))
             if sides:
-                left.append(_Runs(kind, table, state, width, sides, scratch, 0, partials, width // bag_vector(width)))
+                left.append(Runs(kind, table, state, width, sides, scratch, 0, partials, width // bag_vector(width)))
             programs += -(-count // self._tile_entries[kind])
             scratch += self._scratch_bytes(runs)
         return records, programs, left

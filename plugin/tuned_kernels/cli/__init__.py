@@ -10,9 +10,9 @@ from typing import Any
 
 from tuned_kernels import flags, settings
 from tuned_kernels.cli.errors import CommandError
+from tuned_kernels.launchers.keys import WIDEST_NORM
 
 _DTYPES = ("bfloat16", "float16", "float32")
-_WIDEST = 2**18  # that the norm kernels take
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -95,6 +95,6 @@ def _add_tune(commands: Any) -> argparse.ArgumentParser:
 
 
 def _width(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= _WIDEST):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_WIDEST}")
+    if not (text.isdecimal() and 1 <= int(text) <= WIDEST_NORM):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {WIDEST_NORM}")
     return int(text)

@@ -11,6 +11,8 @@ Activation = Literal["silu", "sigmoid"]
 Pooling = Literal["sum", "mean", "weighted"]
 Update = Literal["gradient", "sgd", "rowwise_adagrad"]  # what becomes of a row's sum
 
+WIDEST_NORM = 2**18
+
 
 @dataclass(frozen=True)  # torch.compile can trace one of these, and not a Struct
 class Norm:

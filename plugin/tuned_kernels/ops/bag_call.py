@@ -25,10 +25,6 @@ class Call(NamedTuple):
     places: Sequence[str]  # how an error tells the tables apart
 
 
-def obstacle(*tensors: Any) -> str | None:
-    return support.COMPILED if is_dynamo_compiling() else support.obstacle(*tensors)
-
-
 def on_kernels(call: Call, tables: Sequence[Tensor]) -> tuple[list[Tensor], Listing]:
     """For a call that its group has not refused."""
     slot = call.group.forward
@@ -40,7 +36,7 @@ def on_kernels(call: Call, tables: Sequence[Tensor]) -> tuple[list[Tensor], List
 
 def on_torch(tables: Sequence[Tensor], batches: Sequence[Bags], places: Sequence[str], mode: str) -> list[Tensor]:
     """Values are checked where they exist, and where the checks would not end up in somebody's graph."""
-    if not obstacle(*tables, *(bags.ids for bags in batches)) and not tables[0].is_meta:
+    if not support.eager_obstacle(*tables, *(bags.ids for bags in batches)) and not tables[0].is_meta:
         bag_input.enforce(bag_input.judge(tables, batches), tables, batches, places)
     return [bag_reference.pool(table, bags, mode) for table, bags in zip(tables, batches, strict=True)]
 

@@ -10,8 +10,6 @@ from torch import Tensor
 from tuned_kernels.launchers.bags import Bags
 from tuned_kernels.ops import checks
 
-INDEX_DTYPES = (torch.int32, torch.int64)
-
 _ADVICE = "Run with CUDA_LAUNCH_BLOCKING=1 to learn where."
 _ASSERTIONS = (
     f"tuned-kernels: the offsets of a batch of bags do not start at 0, decrease, or pass the end of its ids. {_ADVICE}",
@@ -39,11 +37,7 @@ def read_bags(ids: Any, offsets: Any, table: Tensor, place: str = "", closed: bo
 
 def with_options(bags: Bags, ids: Tensor, table: Tensor, mode: str, sample_weights: Any, padding_idx: Any) -> Bags:
     if padding_idx is not None:
-        rows = table.shape[0]
-        checks.integer("padding_idx", padding_idx, -rows)
-        if padding_idx >= rows:
-            raise ValueError(f"padding_idx must be below the {rows} rows of weight, got {padding_idx}")
-        bags = bags._replace(padding_id=int(padding_idx + rows if padding_idx < 0 else padding_idx))
+        bags = bags._replace(padding_id=checks.padding_row(padding_idx, "weight", table))
     if sample_weights is None:
         return bags
     name = "per_sample_weights"
@@ -58,9 +52,7 @@ def with_options(bags: Bags, ids: Tensor, table: Tensor, mode: str, sample_weigh
 
 
 def _check_indices(name: str, place: str, value: Any, table: Tensor) -> None:
-    if not isinstance(value, Tensor) or value.dtype not in INDEX_DTYPES:
-        raise TypeError(f"{name}{place} must be int32 or int64, got {checks.tensor(name + place, value).dtype}")
-    if value.device != table.device:
+    if checks.indices(name + place, value).device != table.device:
         checks.same_device(name + place, value, f"weights{place}" if place else "weight", table)
 
 

@@ -37,9 +37,9 @@ def embedding_bag(
     checks.flag("include_last_offset", include_last_offset)
     if checks.floating("weight", weight).ndim != 2:
         raise ValueError(f"weight must have two dimensions, got shape {tuple(weight.shape)}")
-    reason = bag_call.obstacle(checks.tensor("ids", ids), weight, offsets, per_sample_weights)
+    reason = support.eager_obstacle(checks.tensor("ids", ids), weight, offsets, per_sample_weights)
     if ids.is_nested:
-        support.leave_to_torch(_OP, "an argument is nested or sparse")
+        support.leave_to_torch(_OP, support.NESTED)
         return F.embedding_bag(ids, weight, mode=mode, per_sample_weights=per_sample_weights, padding_idx=padding_idx)
     bags = bag_input.read_bags(ids, offsets, weight, closed=bool(include_last_offset))
     bags = bag_input.with_options(bags, ids, weight, mode, per_sample_weights, padding_idx)
@@ -64,8 +64,8 @@ def trying_first(original: Forward) -> Forward:
 def _serve_layer(layer: torch.nn.EmbeddingBag, ids: Any, offsets: Any, sample_weights: Any) -> Tensor | None:
     """A small call leaves before its arguments are read closely."""
     weight, mode = layer.weight, layer.mode
-    reason = _layer_obstacle(layer) or bag_call.obstacle(ids, weight, offsets, sample_weights)
-    if reason is None and ids.dtype in bag_input.INDEX_DTYPES:
+    reason = _layer_obstacle(layer) or support.eager_obstacle(ids, weight, offsets, sample_weights)
+    if reason is None and ids.dtype in checks.INDEX_DTYPES:
         group = _group(ids, weight, mode, sample_weights)
         if group.forward is None:
             reason = group.obstacle
@@ -85,9 +85,7 @@ def _serve_layer(layer: torch.nn.EmbeddingBag, ids: Any, offsets: Any, sample_we
 
 
 def _layer_obstacle(layer: torch.nn.EmbeddingBag) -> str | None:
-    if layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq:
-        return "the layer has max_norm, sparse or scale_grad_by_freq"
-    return None if layer.mode in ("sum", "mean") else _MAX_MODE
+    return support.look_up_obstacle(layer) or (None if layer.mode in ("sum", "mean") else _MAX_MODE)
 
 
 def _group(ids: Tensor, weight: Tensor, mode: str, sample_weights: Tensor | None) -> Group:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+INDEX_DTYPES = (torch.int32, torch.int64)
 _INTEGERS: Any = (int, np.integer, torch.SymInt)
 _NUMBERS: Any = (*_INTEGERS, float, np.floating, torch.SymFloat)
 
@@ -58,5 +59,17 @@ def magnitude(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be finite and not negative, got {value}")
 
 
-def epsilon(eps: Any) -> None:
-    magnitude("eps", eps)
+def indices(name: str, value: Any) -> Tensor:
+    checked = tensor(name, value)
+    if checked.dtype not in INDEX_DTYPES:
+        raise TypeError(f"{name} must be int32 or int64, got {checked.dtype}")
+    return checked
+
+
+def padding_row(padding_idx: Any, name: str, table: Tensor) -> int:
+    """The row that it names, which counts from the end if it is negative."""
+    rows = table.shape[0]
+    integer("padding_idx", padding_idx, -rows)
+    if padding_idx >= rows:
+        raise ValueError(f"padding_idx must be below the {rows} rows of {name}, got {padding_idx}")
+    return int(padding_idx + rows if padding_idx < 0 else padding_idx)

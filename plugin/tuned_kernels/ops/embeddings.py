@@ -93,24 +93,21 @@ def _check(name: str, table: Any, ids: Any, padding_idx: Any, vocab_start: Any) 
     """Returns the global id of the padding."""
     if checks.floating(name, table).ndim != 2:
         raise ValueError(f"{name} must have two dimensions, got shape {tuple(table.shape)}")
-    if checks.tensor("ids", ids).dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"ids must be int32 or int64, got {ids.dtype}")
-    checks.same_device("ids", ids, name, table)
+    checks.same_device("ids", checks.indices("ids", ids), name, table)
     if vocab_start is not None:
         checks.integer("vocab_start", vocab_start, 0)
     if padding_idx is None:
         return NO_PADDING
-    rows = table.shape[0]
-    checks.integer("padding_idx", padding_idx, -rows if vocab_start is None else 0)
-    if vocab_start is None and padding_idx >= rows:
-        raise ValueError(f"padding_idx must be below the {rows} rows of {name}, got {padding_idx}")
-    return int(padding_idx + rows if padding_idx < 0 else padding_idx)
+    if vocab_start is None:
+        return checks.padding_row(padding_idx, name, table)
+    checks.integer("padding_idx", padding_idx, 0)
+    return int(padding_idx)
 
 
 def _obstacle(ids: Tensor, table: Tensor, grad: Tensor | None = None) -> str | None:
-    if reason := support.COMPILED if is_dynamo_compiling() else support.obstacle(ids, table, grad):
+    if reason := support.eager_obstacle(ids, table, grad):
         return reason
-    if table.ndim != 2 or ids.dtype not in (torch.int32, torch.int64) or ids.device != table.device:
+    if table.ndim != 2 or ids.dtype not in checks.INDEX_DTYPES or ids.device != table.device:
         return "the ids do not suit the table"
     if not table.numel() or table.shape[0] > _MOST or ids.numel() > _MOST:
         return "the table is empty, or it or the batch has 2³¹ rows"

@@ -40,8 +40,8 @@ def _norm(
 
 
 def embedding(layer: torch.nn.Embedding, ids: Tensor, routed: bool = True) -> Tensor | None:
-    if layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq:
-        support.leave_to_torch("embedding", "the layer has max_norm, sparse or scale_grad_by_freq")
+    if reason := support.look_up_obstacle(layer):
+        support.leave_to_torch("embedding", reason)
         return None
     weight, padding_idx = layer.weight, layer.padding_idx
     if padding_idx is not None and padding_idx < 0:

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.launchers import device
-from tuned_kernels.launchers.keys import Activation, Fusion, Kind, Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.launchers.keys import WIDEST_NORM, Activation, Fusion, Kind, Norm, NormBackwardKey, NormForwardKey
 from tuned_kernels.launchers.layout import dtype_name
 from tuned_kernels.ops import checks, support
 from tuned_kernels.tuning.tuner import Slot, Tuner
 
 UNSIGNABLE = (AttributeError, IndexError, RuntimeError, TypeError)
 
-_WIDEST = 2**18
 _MOST_GROUPS = 2**15  # with the segments of wide groups, they must fit a grid's second axis
 # Below this many elements, a launch from Python costs the host more than the kernel saves the GPU.
 _SMALLEST_WORTH_A_LAUNCH = 6 * 2**20
@@ -57,7 +56,7 @@ def check(form: Form, x: Any, other: Any, weight: Any, bias: Any, eps: Any, out_
         checks.same_device(name, checks.floating(name, other), "x", x)
         if not x.is_nested:
             checks.shape(name, other, x.shape, "that of x")
-    checks.epsilon(eps)
+    checks.magnitude("eps", eps)
     checks.flag("zero_centered", form.zero_centered)
     if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype.is_floating_point):
         raise TypeError(f"out_dtype must be a floating-point dtype, got {out_dtype!r}")
@@ -163,8 +162,8 @@ def _decide(
     if reason := support.unsupported(x.device, out_dtype, *(each.dtype for each in operands if each is not None)):
         return reason
     norm = describe(form, *operands, out_dtype)
-    if not (1 <= norm.width <= _WIDEST and 1 <= norm.groups <= _MOST_GROUPS and x.shape[-1] < 2**27):
-        return f"kernels take 1 to {_WIDEST} columns, in up to {_MOST_GROUPS} groups"
+    if not (1 <= norm.width <= WIDEST_NORM and 1 <= norm.groups <= _MOST_GROUPS and x.shape[-1] < 2**27):
+        return f"kernels take 1 to {WIDEST_NORM} columns, in up to {_MOST_GROUPS} groups"
 
     where = device.describe(x.device)
     forward, backward = tuner.slot(NormForwardKey(norm), where), None

@@ -12,6 +12,7 @@ from tuned_kernels.tuning.tuner import current
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 UNBUILT = "its kernel cannot be built"
 EMPTY = "the batch is empty"
+NESTED = "an argument is nested or sparse"
 SMALL = "the call is too small to pay for a launch (route: auto)"
 COMPILED = "torch.compile fuses the plain formula (counted once for each trace)"
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -26,8 +27,19 @@ def obstacle(*tensors: Any) -> str | None:
             if type(tensor) not in PLAIN:
                 return f"an argument is a {type(tensor).__name__}"
             if tensor.is_nested or tensor.layout is not torch.strided:
-                return "an argument is nested or sparse"
+                return NESTED
     return torch_internals.interception()
+
+
+def eager_obstacle(*tensors: Any) -> str | None:
+    """For the ops that leave every compiled call to PyTorch."""
+    return COMPILED if torch.compiler.is_dynamo_compiling() else obstacle(*tensors)
+
+
+def look_up_obstacle(layer: torch.nn.Embedding | torch.nn.EmbeddingBag) -> str | None:
+    if layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq:
+        return "the layer has max_norm, sparse or scale_grad_by_freq"
+    return None
 
 
 def unsupported(place: torch.device, *dtypes: torch.dtype | None) -> str | None:

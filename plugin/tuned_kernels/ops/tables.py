@@ -30,7 +30,7 @@ def pool_tables(layer: Any, ids: Any, offsets: Any) -> list[Tensor]:
     batches = _read(tables, ids, offsets, places)
     if fused:
         refusals.refuse_copies(layer, tables)
-    if reason := bag_call.obstacle(*tables, *ids, *offsets):
+    if reason := support.eager_obstacle(*tables, *ids, *offsets):
         groups = [Group([index], layer.mode, reason) for index in range(len(tables))]
     else:
         groups = groups_for(tables, batches[0].ids.dtype, layer.mode, update)

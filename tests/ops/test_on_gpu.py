@@ -174,6 +174,49 @@ def test_a_launch_goes_to_the_current_stream():
     torch.testing.assert_close(y, torch.ones_like(y))
 
 
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("writer", ["kernel", "copy", "other stream"])
+def test_a_norm_that_is_scheduled_early_waits_for_what_writes_its_input(writer, captured):
+    source, weight = randn(8192, 4096, dtype=torch.bfloat16, grad=False), randn(4096, dtype=torch.bfloat16)
+    x, upstream = torch.zeros_like(source, requires_grad=True), torch.zeros_like(source)
+    other, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def write(target):
+        current = torch.cuda.current_stream()
+        other.wait_stream(current)
+        with torch.cuda.stream(other if writer == "other stream" else current):
+            target.data.zero_()
+            target.data.copy_(source) if writer == "copy" else torch.mul(source, 1, out=target.data)
+        current.wait_stream(other)
+        return target
+
+    def step():
+        y = ops.rms_norm(write(x), weight)
+        return y.detach(), *torch.autograd.grad(y, (x, weight), write(upstream))
+
+    step()
+    y = ops.rms_norm(x, weight)
+    expected = y.detach(), *torch.autograd.grad(y, (x, weight), upstream)
+    del y
+    if captured:
+        with torch.cuda.graph(graph):
+            results = step()
+        graph.replay()
+    assert all(map(torch.equal, results if captured else step(), expected))
+
+
+def test_partial_sums_that_are_dropped_from_the_cache_harm_no_neighbour_and_no_later_owner():
+    x, weight, bias = (randn(*shape) for shape in ((300, 4099), (4099,), (4099,)))
+    y, upstream = ops.layer_norm(x, weight, bias), torch.randn_like(x)
+    first = torch.autograd.grad(y, (weight, bias), upstream, retain_graph=True)
+    assert_rounded(first[1], upstream.double().sum(0))
+    kept = []
+    for turn in range(40):
+        assert all(map(torch.equal, torch.autograd.grad(y, (weight, bias), upstream, retain_graph=True), first))
+        kept.append(torch.full((2**18 + turn,), turn, dtype=torch.uint8, device="cuda").repeat(5))
+    assert all((each == turn).all() for turn, each in enumerate(kept))
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_device_run_there():
     x = torch.randn(5, 64, device="cuda:1")

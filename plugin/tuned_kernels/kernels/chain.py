@@ -1,4 +1,4 @@
-"""Hopper's dependent launch: the next kernel of one op is scheduled while this one still runs."""
+"""Hopper's dependent launch: a kernel is scheduled before the one ahead of it in the stream has ended."""
 
 import triton
 import triton.language as tl

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tuned_kernels.kernels.chain import admit_next
+from tuned_kernels.kernels.chain import admit_next, await_previous
 from tuned_kernels.kernels.norm_pieces import (
     activate,
     activation_slope,
@@ -101,7 +101,7 @@ def _store_partial(
     partials: tl.tensor, plane: tl.constexpr, sums: tl.tuple, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr
 ) -> None:
     row = (plane * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
-    start = partials + (row * (spec.groups * spec.width) + first)
+    start = partials + (row * spec.partial_stride + first)
     for index in tl.static_range(len(pieces)):
         tl.store(start + pieces[index][0], _column_sums(sums[index]), pieces[index][1])
 
@@ -131,7 +131,8 @@ def norm_backward(
     A program owns every `num_programs`-th tile of rows. It reads each input once, writes each gradient once, and
     sums its share of the weight and bias gradients in registers, for `fold` to add up: there are no atomics.
     """
-    admit_next(spec.chained)
+    await_previous(spec.chained)
+    admit_next(spec.chained and (spec.weight_grad or spec.bias_grad))
     inputs = (x, x_layout, other, other_layout, grad_y, grad_y_layout)
     pieces, first = program_pieces(spec)
     group = tl.program_id(1) // spec.segments

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tuned_kernels.kernels.chain import await_previous
 from tuned_kernels.kernels.norm_pieces import (
     activate,
     cut_row,
@@ -72,56 +73,6 @@ def _load_parameters(
 
 
 @triton.jit
-def _forward_tile(
-    inputs: tl.tuple,
-    parameters: tl.tuple,
-    y: tl.tensor,
-    moments: tl.tensor,
-    first_row: tl.tensor,
-    row_count: tl.int64,
-    eps: tl.float32,
-    spec: tl.constexpr,
-) -> None:
-    pieces, first = program_pieces(spec)
-    rows = first_row + tl.arange(0, spec.tile_rows)[:, None].to(tl.int64)
-    live = rows < row_count
-    values, gates = _load_input(inputs, rows, live, pieces, first, spec)
-    if spec.persistent:
-        weights, biases = parameters
-    elif not spec.lean:
-        # After the rows' loads, so that the waits overlap.
-        weights, biases = _load_parameters(parameters[0], parameters[1], pieces, first, spec)
-    if spec.adds:
-        for index in tl.static_range(len(pieces)):
-            store_piece(dense(inputs[4], rows, first, spec), live, pieces[index], values[index])
-
-    moments = pairs_at(moments, rows, tl.program_id(1) // spec.segments, spec)
-    if spec.segments > 1:
-        mean, inverse = load_pairs(moments, live)
-        values = _subtract_mean(values, mean, pieces)
-    else:
-        if spec.centered:
-            mean = mean_of(row_sum(values, spec), spec)
-            values = _subtract_mean(values, mean, pieces)
-        inverse = inverse_norm(row_sum(_multiply(values, values), spec), eps, spec)
-
-    outputs = dense(y, rows, first, spec)
-    for index in tl.static_range(len(pieces)):
-        if spec.lean:
-            weight, bias = _load_parameters(parameters[0], parameters[1], (pieces[index],), first, spec)
-        else:
-            weight, bias = (weights[index],), (biases[index],)
-        result = values[index] * inverse * scale_from(weight[0], spec)
-        if spec.has_bias:
-            result += bias[0].to(tl.float32)
-        if spec.gate_after:
-            result *= gates[index]
-        store_piece(outputs, live, pieces[index], result)
-    if spec.centered and spec.segments == 1:
-        store_pairs(moments, live, mean, inverse)
-
-
-@triton.jit
 def norm_forward(
     x: tl.tensor,
     other: tl.tensor,
@@ -138,19 +89,47 @@ def norm_forward(
 ) -> None:
     """y = (h - mean) / sqrt(sum((h - mean)²) / divisor + eps) * scale + bias, times the gate if it comes after.
 
-    h is x, x + other (also written to `total`), or x * activation(other). A program owns a tile of rows, or
-    every `num_programs`-th tile if persistent. Each input is read once and each output written once. LayerNorm
-    writes each row's mean and inverse norm to `moments`, which spares its backward a round of row sums.
+    h is x, x + other (also written to `total`), or x * activation(other). A program owns a tile of rows.
+    Each input is read once and each output written once. LayerNorm writes each row's mean and inverse norm to
+    `moments`, which spares its backward a round of row sums.
     """
+    await_previous(spec.chained)
     inputs = (x, x_layout, other, other_layout, total)
-    start = tl.program_id(0).to(tl.int64) * spec.tile_rows
-    if spec.persistent:
-        pieces, first = program_pieces(spec)
-        parameters = _load_parameters(weight, bias, pieces, first, spec)
-        for first_row in tl.range(start, row_count, tl.num_programs(0) * spec.tile_rows, num_stages=spec.stages):
-            _forward_tile(inputs, parameters, y, moments, first_row, row_count, eps, spec)
+    pieces, first = program_pieces(spec)
+    rows = tl.program_id(0).to(tl.int64) * spec.tile_rows + tl.arange(0, spec.tile_rows)[:, None]
+    live = rows < row_count
+    values, gates = _load_input(inputs, rows, live, pieces, first, spec)
+    if not spec.lean:
+        # After the rows' loads, so that the waits overlap.
+        weights, biases = _load_parameters(weight, bias, pieces, first, spec)
+    if spec.adds:
+        for index in tl.static_range(len(pieces)):
+            store_piece(dense(total, rows, first, spec), live, pieces[index], values[index])
+
+    moments = pairs_at(moments, rows, tl.program_id(1) // spec.segments, spec)
+    if spec.segments > 1:
+        mean, inverse = load_pairs(moments, live)
+        values = _subtract_mean(values, mean, pieces)
     else:
-        _forward_tile(inputs, (weight, bias), y, moments, start, row_count, eps, spec)
+        if spec.centered:
+            mean = mean_of(row_sum(values, spec), spec)
+            values = _subtract_mean(values, mean, pieces)
+        inverse = inverse_norm(row_sum(_multiply(values, values), spec), eps, spec)
+
+    outputs = dense(y, rows, first, spec)
+    for index in tl.static_range(len(pieces)):
+        if spec.lean:
+            weight_piece, bias_piece = _load_parameters(weight, bias, (pieces[index],), first, spec)
+        else:
+            weight_piece, bias_piece = (weights[index],), (biases[index],)
+        result = values[index] * inverse * scale_from(weight_piece[0], spec)
+        if spec.has_bias:
+            result += bias_piece[0].to(tl.float32)
+        if spec.gate_after:
+            result *= gates[index]
+        store_piece(outputs, live, pieces[index], result)
+    if spec.centered and spec.segments == 1:
+        store_pairs(moments, live, mean, inverse)
 
 
 @triton.jit

@@ -37,8 +37,8 @@ class NormSpec:
     chunk: int
     chunks: int  # that one program holds of a row
     segments: int  # programs that share a row too wide for one
-    persistent: bool  # a program loops over tiles
     stages: int
+    partial_stride: int  # between the programs' shares of the weight gradient
     lean: bool  # spend instructions to save registers
     chained: bool
 
@@ -49,9 +49,9 @@ def cut_row(segment: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     first = 0
     end = spec.width
     if spec.edges:
-        # The grid is a multiple of `vector` and a tile is one row, so all rows of a program start alike.
+        # A tile is one row, and a grid that loops is a multiple of `vector`, so all rows of a program start alike.
         first = -(tl.program_id(0) % spec.vector * spec.width) & (spec.vector - 1)
-        end = (spec.width - first) // spec.vector * spec.vector
+        end = (spec.width // spec.vector - 1) * spec.vector  # one vector short, as `load_vector` reads one further
     elif spec.segments > 1:
         first = segment * (spec.chunks * spec.chunk)
         end = spec.width - first
@@ -60,9 +60,8 @@ def cut_row(segment: tl.tensor, spec: tl.constexpr) -> tl.tuple:
         columns = index * spec.chunk + tl.arange(0, spec.chunk)[None, :]
         pieces += ((columns, columns < end),)
     if spec.edges:
-        slots = tl.arange(0, 2 * spec.vector)[None, :] - spec.vector
-        edges = tl.where(slots < 0, slots, end + slots)
-        pieces += ((edges, (first + edges >= 0) & (first + edges < spec.width)),)
+        slots = tl.arange(0, 2 * spec.vector)[None, :]
+        pieces += ((tl.where(slots < first, slots, end + slots) - first, end + slots < spec.width),)
     return pieces, first
 
 
@@ -123,11 +122,35 @@ def load_vector(
     It is loaded for each row of the tile. In another shape it would be dealt to the threads in another way, and
     the compiler would shuffle every tile through shared memory to match.
     """
-    starts = vector + first + 0 * tl.arange(0, spec.tile_rows)[:, None]
+    starts = vector + 0 * tl.arange(0, spec.tile_rows)[:, None]
     if present:
-        return [tl.load(starts + piece[0], piece[1], 0.0) for piece in pieces]
+        return [_load_piece(starts, first, piece, spec) for piece in pieces]
     else:
         return [tl.full(piece[0].shape, absent, tl.float32) for piece in pieces]
+
+
+@triton.jit
+def _load_piece(starts: tl.tensor, first: tl.tensor, piece: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+    """Where a row's body is aligned its weight is not, so a thread takes its share from two aligned loads."""
+    columns, inside = piece
+    if spec.edges and columns.shape[1] == spec.chunk:
+        low, high = tl.load(starts + columns, inside, 0.0), tl.load(starts + spec.vector + columns, inside, 0.0)
+        return _shifted(low, high, first, spec.vector)
+    else:
+        return tl.load(starts + first + columns, inside, 0.0)
+
+
+@triton.jit
+def _shifted(low: tl.tensor, high: tl.tensor, shift: tl.tensor, run: tl.constexpr) -> tl.tensor:
+    """Each `run` elements of `low`, less the first `shift` and filled up from `high`. No element leaves its thread."""
+    if run == 1:
+        return tl.where(shift == 0, low, high)
+    else:
+        low_even, low_odd = tl.split(tl.reshape(low, (1, low.shape[1] // 2, 2)))
+        high_even, high_odd = tl.split(tl.reshape(high, (1, low.shape[1] // 2, 2)))
+        even = _shifted(low_even, high_even, (shift + 1) >> 1, run // 2)
+        odd = _shifted(low_odd, high_odd, shift >> 1, run // 2)
+        return tl.reshape(tl.where((shift & 1) == 0, tl.join(even, odd), tl.join(odd, even)), low.shape)
 
 
 @triton.jit

@@ -78,10 +78,9 @@ class NormConfig(Struct, frozen=True, tag_field="family", tag="norm"):
     tile_rows: int
     chunk: int  # a power of two
     chunks: int  # that one program holds of a row; if they do not cover it, several programs share the row
-    programs_per_sm: int  # 0 for a program per tile
+    programs_per_sm: int  # that must fit together, or 0 for as many as do; backward launches no more than these
     stages: int
     lean: bool = False  # spend instructions to save registers
-    waves: int = 1  # the grid is this many times what fits on the device at once
 
 
 class EmbeddingConfig(Struct, frozen=True, tag_field="family", tag="embedding"):
@@ -99,6 +98,9 @@ class BagConfig(Struct, frozen=True, tag_field="family", tag="bag"):
     tile: int  # elements that a program holds: one row of the widest table, or more; narrower tables get more rows
     unroll: int
     chunk: int = 0  # in backward, a run longer than this is split over programs
+    join_chunk: int = 0  # likewise for the partial sums that this leaves
+    burst: int = 0  # the unroll of a program that lies within one run
+    registers: int = 0  # a thread's limit, if it has one
 
 
 Key = NormForwardKey | NormBackwardKey | EmbeddingKey | BagForwardKey | BagBackwardKey

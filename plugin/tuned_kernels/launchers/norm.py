@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tuned_kernels.kernels.fold import FoldSpec, fold
+from tuned_kernels.kernels.fold import LINE, FoldSpec, fold
 from tuned_kernels.kernels.norm_backward import norm_backward, norm_backward_sums
 from tuned_kernels.kernels.norm_forward import norm_forward, norm_forward_moments
 from tuned_kernels.kernels.norm_pieces import NormSpec
@@ -53,10 +53,10 @@ def _spec(key: NormForwardKey | NormBackwardKey, config: NormConfig, device: Dev
         chunk=config.chunk,
         chunks=config.chunks,
         segments=segments,
-        persistent=config.programs_per_sm > 0,
         stages=config.stages,
+        partial_stride=triton.cdiv(norm.groups * norm.width, LINE.value) * LINE.value,
         lean=config.lean and (device.nvidia or not backward),  # the backward's is written in PTX
-        chained=device.chains_launches and (weight_grad or bias_grad),
+        chained=device.chains_launches,
     )
 
 
@@ -76,9 +76,9 @@ def _dense_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _NormLauncher:
-    """The grid, and the extra launch that sums wide rows, which both directions have."""
+    """What both directions have, the extra launch that sums wide rows included."""
 
-    def __init__(self, variants: dict[str, Variant], config: NormConfig, device: Device) -> None:
+    def __init__(self, variants: dict[str, Variant], device: Device) -> None:
         spec = variants["main"].spec
         assert isinstance(spec, NormSpec)
         self._spec = spec
@@ -86,18 +86,6 @@ class _NormLauncher:
         self._launch_wide = build(variants["wide"], device) if "wide" in variants else None
         self._row_width = spec.groups * spec.width
         self._columns = spec.groups * spec.segments
-        self._most_programs = 2**31 - 1
-        self._period = spec.vector if spec.edges else 1  # rows this far apart start alike
-        if spec.persistent:
-            programs = triton.cdiv(device.multiprocessors * config.programs_per_sm * config.waves, self._columns)
-            self._most_programs = max(programs // self._period, 1) * self._period
-
-    def _programs(self, tiles: int) -> int:
-        """The fewest that need no more turns than the most would, so that the last turn is not a few stragglers'."""
-        if tiles <= self._most_programs:
-            return tiles
-        turns = -(-tiles // self._most_programs)
-        return -(-tiles // (turns * self._period)) * self._period
 
     def _reader(self, dtype: str | None) -> RowReader:
         return RowReader(self._row_width, dtype or "float32", self._spec.vector)
@@ -112,13 +100,15 @@ class NormForward(_NormLauncher):
             pointer(dtype or norm.x, spec.vector) for dtype in (norm.x, norm.other, norm.y, norm.total)
         )
         pointers = (x, other, _parameter(norm.weight), _parameter(norm.bias), y, total, _SCRATCH)
-        variants = {"main": Variant(norm_forward, pointers, spec, config.warps, registers=_registers(config, device))}
+        variants = {
+            "main": Variant(norm_forward, pointers, spec, config.warps, spec.chained, _registers(config, device))
+        }
         if spec.segments > 1:
             variants["wide"] = Variant(norm_forward_moments, pointers, spec, config.warps)
         return variants
 
     def __init__(self, key: NormForwardKey, config: NormConfig, device: Device) -> None:
-        super().__init__(self.variants(key, config, device), config, device)
+        super().__init__(self.variants(key, config, device), device)
         norm = key.norm
         self._read_x, self._read_other = self._reader(norm.x).read, self._reader(norm.other).read
         self._y_dtype = getattr(torch, norm.y)
@@ -140,7 +130,7 @@ class NormForward(_NormLauncher):
         tensors = (x, other, aligned(weight), aligned(bias), y, total, moments)
         if self._launch_wide:
             self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, rows, eps)
-        self._launch(self._programs(tiles), self._columns, tensors, x_layout, other_layout, rows, eps)
+        self._launch(tiles, self._columns, tensors, x_layout, other_layout, rows, eps)
         return y, total, moments if spec.centered else None
 
 
@@ -152,18 +142,19 @@ class NormBackward(_NormLauncher):
         dtypes = (norm.total, norm.total or norm.other, norm.y, norm.x, norm.other)
         x, other, grad_y, grad_x, grad_other = (pointer(dtype or norm.x, spec.vector) for dtype in dtypes)
         pointers = (x, other, _parameter(norm.weight), grad_y, ("float32", 4), grad_x, grad_other, _SCRATCH, _SCRATCH)
-        variants = {"main": Variant(norm_backward, pointers, spec, config.warps, registers=_registers(config, device))}
+        variants = {
+            "main": Variant(norm_backward, pointers, spec, config.warps, spec.chained, _registers(config, device))
+        }
         if spec.segments > 1:
             variants["wide"] = Variant(norm_backward_sums, pointers, spec, config.warps)
         if sums := _summed_dtypes(key):
             pointers_of_sums = (_SCRATCH, _parameter(sums[0]), _parameter(sums[-1]))
-            fold_spec = _fold_spec(norm.groups * norm.width, device, spec.chained)
-            variants["fold"] = Variant(fold, pointers_of_sums, fold_spec, warps=8, dependent=spec.chained)
+            variants["fold"] = Variant(fold, pointers_of_sums, _fold_spec(spec, device), 8, spec.chained)
         return variants
 
     def __init__(self, key: NormBackwardKey, config: NormConfig, device: Device) -> None:
         variants = self.variants(key, config, device)
-        super().__init__(variants, config, device)
+        super().__init__(variants, device)
         norm = key.norm
         self._read_x = self._reader(norm.total or norm.x).read
         self._read_other = self._reader(norm.total or norm.other).read
@@ -174,7 +165,17 @@ class NormBackward(_NormLauncher):
         self._sum_dtypes = [getattr(torch, dtype) for dtype in _summed_dtypes(key)]
         if self._sum_dtypes:
             self._fold = build(variants["fold"], device)
-            self._fold_programs = triton.cdiv(self._row_width, _fold_spec(self._row_width, device, False).tile_columns)
+            self._fold_programs = triton.cdiv(self._row_width, _fold_spec(self._spec, device).tile_columns)
+        self._period = self._spec.vector if self._spec.edges else 1  # rows this far apart start alike
+        programs = triton.cdiv(device.multiprocessors * config.programs_per_sm, self._columns)
+        self._most_programs = max(programs // self._period, 1) * self._period
+
+    def _programs(self, tiles: int) -> int:
+        """The fewest that need no more turns than the most would, so that the last turn is not a few stragglers'."""
+        if tiles <= self._most_programs:
+            return tiles
+        turns = -(-tiles // self._most_programs)
+        return -(-tiles // (turns * self._period)) * self._period
 
     def run(
         self, x: Tensor, other: Tensor | None, weight: Tensor | None, grad_y: Tensor, moments: Tensor | None, eps: float
@@ -190,7 +191,7 @@ class NormBackward(_NormLauncher):
         grad_x = _dense_like(x, self._x_dtype)
         grad_other = torch.empty_like(grad_x, dtype=self._other_dtype) if self._other_dtype else None
         planes = len(self._sum_dtypes)
-        partials = x.new_empty(planes * programs * width, dtype=torch.float32) if planes else None
+        partials = x.new_empty(planes * programs * spec.partial_stride, dtype=torch.float32) if planes else None
         wide_sums = x.new_empty(rows * spec.groups * 2, dtype=torch.float32) if self._launch_wide else None
         sums = [x.new_empty(width, dtype=dtype) for dtype in self._sum_dtypes]
         tensors = (x, other, aligned(weight), grad_y, moments, grad_x, grad_other, partials, wide_sums)
@@ -209,9 +210,12 @@ def _summed_dtypes(key: NormBackwardKey) -> list[str]:
     return [dtype for dtype, needed in wanted if dtype and needed]
 
 
-def _fold_spec(width: int, device: Device, chained: bool) -> FoldSpec:
+def _fold_spec(spec: NormSpec, device: Device) -> FoldSpec:
+    width = spec.groups * spec.width
     if device.interpreted:
-        return FoldSpec(width, tile_rows=2, tile_columns=min(triton.next_power_of_2(width), 2**16), chained=False)
-    # About a program per multiprocessor, each reading whole 32-byte sectors, and all its rows at once.
-    columns = min(max(triton.next_power_of_2(width) // 128, 8), 32)
-    return FoldSpec(width, tile_rows=8192 // columns, tile_columns=columns, chained=chained)
+        rows, columns = 2, min(triton.next_power_of_2(width), 2**16)
+    else:  # about a program per multiprocessor, each reading whole 32-byte sectors, and all its rows at once
+        columns = min(max(triton.next_power_of_2(width) // 128, 8), LINE.value)
+        rows = 8192 // columns
+    discards = spec.chained and columns == LINE.value
+    return FoldSpec(width, spec.partial_stride, rows, columns, spec.chained, discards)

@@ -3,7 +3,7 @@
 The rules come from sweeps on an H100 and an H200, which docs/kernels.md sums up.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from triton import cdiv, next_power_of_2
 
@@ -14,6 +14,7 @@ from tuned_kernels.launchers.norm import wants_edges
 
 _MOST_PER_THREAD = 64  # elements of a row
 _BYTES_IN_FLIGHT = 56 * 1024  # for a multiprocessor: fewer leave the memory idle, and many more slow it down
+_TALL_TILE_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class _Tile:
     def per_thread(self) -> int:
         return self.rows * self.chunk * self.chunks // self.threads
 
-    def config(self, device: Device, programs_per_sm: int, stages: int, lean: bool, waves: int = 1) -> NormConfig:
+    def config(self, device: Device, programs_per_sm: int, stages: int, lean: bool) -> NormConfig:
         warps = max(self.threads // device.warp_size, 1)
-        return NormConfig(warps, self.rows, self.chunk, self.chunks, programs_per_sm, stages, lean, waves)
+        return NormConfig(warps, self.rows, self.chunk, self.chunks, programs_per_sm, stages, lean)
 
 
 def _vector(norm: Norm) -> int:
@@ -77,13 +78,13 @@ def forward_configs(key: NormForwardKey, device: Device) -> list[NormConfig]:
     tiles = _tiles(norm, most_threads=1024)
     if not tiles or norm.width > 2**15:
         return [_segment(norm).config(device, 0, 1, lean=False)]
-    # A weight and a bias that wait in registers beside a wide row leave room for too few programs.
-    lean = norm.bias is not None and norm.width >= 2048
+    # A weight and a bias that wait in registers beside a wide 16-bit row leave room for too few programs.
+    lean = norm.bias is not None and norm.width >= 2048 and (itemsize(norm.x) == 2 or norm.width > 8192)
     configs = [tile.config(device, 0, 1, choice) for choice in (lean, not lean) for tile in tiles[:3]]
     if wants_edges(norm):
-        # Here the weight is read element by element, so a program keeps it for several rows.
-        resident = max(512 // tiles[0].threads, 1)
-        configs = [tiles[0].config(device, resident, 1, False, waves) for waves in (4, 8, 2, 1)] + configs
+        # Here the weight is loaded twice over, and left alone the compiler would spend registers on all of it at once.
+        lean_fit, full_fit = (max(threads // tiles[0].threads, 1) for threads in (1024, 512))
+        configs = [tiles[0].config(device, lean_fit, 1, True), tiles[0].config(device, full_fit, 1, False), *configs]
     return configs
 
 
@@ -91,21 +92,45 @@ def backward_configs(key: NormBackwardKey, device: Device) -> list[NormConfig]:
     norm = key.norm
     if device.interpreted:
         return _interpreter_configs(norm, 1)
+    tiles = _tiles(norm, most_threads=256)
     configs: list[NormConfig] = []
-    for tile in _tiles(norm, most_threads=256):
+    for tile in tiles:
         if configs and tile.per_thread > 48:
             continue
         schedules = _schedules(key, tile, device)
-        # Where rows are large, loads that are not pipelined can be the quickest on a card with slower memory.
-        unpipelined = [config for config in schedules if config.stages == 1 and (not configs or config.lean)]
-        configs += [config for config in schedules if config.stages > 1][:3] + unpipelined[:1]
+        unpipelined = [config for config in schedules if config.stages == 1][:1]
+        # Large rows can be read quickest with no pipeline, above all if they straddle cache lines.
+        if tile.threads == 512 and tile.per_thread <= 16 and _row_bytes(norm) >= _BYTES_IN_FLIGHT:
+            configs, unpipelined = unpipelined + configs, []
+        elif configs:
+            unpipelined = [config for config in unpipelined if config.lean]
+        configs += [config for config in schedules if config.stages > 1][:3] + unpipelined
+    configs = configs[:12] + [config for tile in tiles[:2] for config in _tall_schedule(key, tile, device)]
     return configs or [_segment(norm).config(device, programs, 1, False) for programs in (2, 4)]
+
+
+def _inputs(norm: Norm) -> list[str]:
+    """The dtypes of the rows that backward reads."""
+    return [dtype for dtype in (norm.total or norm.x, norm.y, norm.total or norm.other) if dtype]
+
+
+def _row_bytes(norm: Norm) -> int:
+    return norm.width * sum(map(itemsize, _inputs(norm)))
+
+
+def _tall_schedule(key: NormBackwardKey, tile: _Tile, device: Device) -> list[NormConfig]:
+    """One program for a multiprocessor, on a tile of several rows. At large batches that is the quickest."""
+    rows = next_power_of_2(_TALL_TILE_BYTES // _row_bytes(key.norm) + 1) // 2
+    tall = replace(tile, threads=256, rows=rows)
+    if not 1 < rows <= 1024 or wants_edges(key.norm) or tall.per_thread > 48:
+        return []
+    return [config for config in _schedules(key, tall, device) if config.programs_per_sm == 1 and config.stages > 1][:1]
 
 
 def _schedules(key: NormBackwardKey, tile: _Tile, device: Device) -> list[NormConfig]:
     """How many programs share a multiprocessor, and how many tiles each has on their way; the likeliest first."""
     norm = key.norm
-    inputs = [dtype for dtype in (norm.total or norm.x, norm.y, norm.total or norm.other) if dtype]
+    inputs = _inputs(norm)
     sums = key.weight_grad + key.bias_grad
     registers = tile.per_thread * (len(inputs) + (norm.weight is not None) + sums + (norm.other is not None)) + 30
     held = [*inputs, norm.weight] if norm.weight else inputs

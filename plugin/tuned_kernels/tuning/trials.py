@@ -68,29 +68,31 @@ def _matches(results: Sequence[Tensor | None], expected: Sequence[Tensor | None]
 
 
 class _NormTrial:
+    """A large batch and two small ones: deep pipelines start best, and shallow ones keep up best."""
+
     def __init__(self, key: NormForwardKey | NormBackwardKey, device: Device) -> None:
         norm, random = key.norm, _Random(device)
         width = norm.groups * norm.width
-        rows = 8 if device.interpreted else min(max(_INPUT_BYTES // (width * itemsize(norm.x)), 1), 2**20)
+        rows = 8 if device.interpreted else min(max(2 * _INPUT_BYTES // (width * itemsize(norm.x)), 1), 2**21)
         checked_rows = min(rows, _CHECKED_ELEMENTS // width + 1)
         weight = random.normal(norm.weight, width)
 
-        def forward_arguments() -> tuple[Any, ...]:
-            return random.normal(norm.x, rows, width), random.normal(norm.other, rows, width), weight, bias, _EPS
-
-        def backward_arguments() -> tuple[Any, ...]:
-            x, other, grad_y = (
-                random.normal(dtype, rows, width) for dtype in (norm.total or norm.x, norm.total or norm.other, norm.y)
-            )
-            return x, other, weight, grad_y, reference.norm_moments(norm, x, _EPS), _EPS
-
         bias = random.normal(norm.bias, width)
-        make = forward_arguments if isinstance(key, NormForwardKey) else backward_arguments
-        sets = [make(), make()]
-        self._sets = itertools.cycle(sets)
-        self._checked: list[Any] = [
-            each[:checked_rows] if isinstance(each, Tensor) and each.ndim > 1 else each for each in sets[0]
-        ]
+        arguments: tuple[Any, ...]
+        if isinstance(key, NormForwardKey):
+            arguments = (random.normal(norm.x, rows, width), random.normal(norm.other, rows, width), weight, bias, _EPS)
+        else:
+            x = random.normal(norm.total or norm.x, rows, width)
+            moments = reference.norm_moments(norm, x, _EPS)
+            other, grad_y = (random.normal(dtype, rows, width) for dtype in (norm.total or norm.other, norm.y))
+            arguments = (x, other, weight, grad_y, moments, _EPS)
+
+        def part(first: int, count: int) -> list[Any]:
+            return [each[first:][:count] if isinstance(each, Tensor) and each.ndim > 1 else each for each in arguments]
+
+        quarter = rows // 32 * 8  # so that it starts aligned
+        self._timed = [part(0, rows), *(part(turn * quarter, quarter) for turn in (1, 2) if quarter)]
+        self._checked = part(0, checked_rows)
         self._expected: Sequence[Tensor | None]
         if isinstance(key, NormForwardKey):
             self._expected = reference.norm_forward(norm, *self._checked)
@@ -100,7 +102,8 @@ class _NormTrial:
         self._scale = 1.0 if norm.kind != "l2" else norm.width**-0.5
 
     def run(self, launcher: Any) -> None:
-        launcher.run(*next(self._sets))
+        for arguments in self._timed:
+            launcher.run(*arguments)
 
     def is_right(self, launcher: Any) -> bool:
         return _matches(launcher.run(*self._checked), self._expected, self._scale)

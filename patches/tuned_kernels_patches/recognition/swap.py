@@ -102,14 +102,16 @@ class _Recogniser:
         x = values[0]
         if not isinstance(x, Tensor):
             raise TypeError  # before a tracer's proxy records what is read of it
-        place = "cuda" if x.is_cuda else x.device.type
-        return (
-            x.dtype, x.ndim, x.shape[-1], place, torch.is_autocast_enabled(place) and torch.get_autocast_dtype(place),
-            *kwargs,
-            *[(each.dtype, each.shape == x.shape) if isinstance(each, Tensor) else each for each in values[1:]],
-            *map(layer.__dict__.get, self._flags),
-            *[None if (held := getattr(layer, name)) is None else (held.dtype, held.shape) for name in self._tensors],
-        )  # fmt: skip
+        signature = [x.dtype, x.ndim, x.shape[-1], x.device, torch_internals.any_autocast() and _autocast_dtype(x)]
+        if kwargs or len(values) > 1:
+            signature += kwargs
+            signature += [
+                (each.dtype, each.shape == x.shape) if isinstance(each, Tensor) else each for each in values[1:]
+            ]
+        signature += map(layer.__dict__.get, self._flags)
+        for name in self._tensors:
+            signature.append(None if (held := getattr(layer, name)) is None else (held.dtype, held.shape))
+        return tuple(signature)
 
     def _decide(self, layer: Any, values: tuple[Any, ...], kwargs: dict[str, Any]) -> Formula | str:
         """A reason that may not hold for the next call of this kind is not kept."""
@@ -153,6 +155,10 @@ class _Recogniser:
         vars(twin).update({name: None for name, each in layer._parameters.items() if each is None})
         vars(twin).update({name: each for name, each in vars(layer).items() if name in self._flags}, **operands)
         return self._original(twin, *args, **kwargs)
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | bool:
+    return torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type)
 
 
 def _attribute(layer: Any, name: str) -> Any:

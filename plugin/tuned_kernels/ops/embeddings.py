@@ -18,6 +18,7 @@ from tuned_kernels.tuning.tuner import Slot, current
 NO_PADDING = -1
 _MOST_ROUTED = 3072  # up to this many tokens PyTorch's backward is one launch, and ours five
 _MOST = 2**31 - 2  # rows of a table, and tokens: each takes half of a sort key
+_TOO_MANY = "the batch has 2³¹ tokens"
 
 
 def embedding(ids: Tensor, weight: Tensor, *, padding_idx: int | None = None, vocab_start: int | None = None) -> Tensor:
@@ -50,13 +51,13 @@ def embedding_backward_(
         raise ValueError(f"grad_weight must not overlap itself, got strides {grad_weight.stride()}")
 
     op, first_id = "embedding_backward_", int(vocab_start or 0)
-    reason = _obstacle(ids, grad_weight, grad_output)
+    reason = support.eager_obstacle(ids, grad_weight, grad_output) or _mismatch(ids, grad_weight, grad_output.dtype)
     if reason is None and not _has_dense_rows(grad_weight):
         reason = "the columns of grad_weight are not adjacent"
     if reason is None:
         slot = _slot(ids, grad_output.dtype, grad_weight, _store_vector(grad_weight), accumulate=True)
-        if not ids.numel():
-            reason = support.EMPTY
+        if not 0 < ids.numel() <= _MOST:
+            reason = _TOO_MANY if ids.numel() else support.EMPTY
         elif launcher := slot.launcher or current().build(slot):
             current().journal.triton_calls[op] += 1
             launcher.run(grad_weight, ids, grad_output, first_id, padding_id)
@@ -72,21 +73,34 @@ def serve(ids: Tensor, weight: Tensor, padding_id: int, vocab_start: int | None,
 
     Only a stand-in for a stock layer is `routed`: PyTorch's backward does not keep the promises of `embedding`.
     """
-    reason = _obstacle(ids, weight)
-    if reason is None and not (weight.requires_grad and torch.is_grad_enabled()):
-        reason = "the table needs no gradient, and the look-up is PyTorch's in any case"
-    if reason is None:
-        slot = _slot(ids, weight.dtype, weight, vector_for(weight.shape[1], dtype_name(weight.dtype)), accumulate=False)
-        if not ids.numel():
-            reason = support.EMPTY
-        elif routed and ids.numel() <= _MOST_ROUTED and current().routes(slot.device):
-            reason = support.SMALL
-        elif slot.launcher or current().build(slot):
-            current().journal.triton_calls["embedding"] += 1
-            looked_up: Tensor = _apply(weight, ids, padding_id, vocab_start, slot)
-            return looked_up
-    support.leave_to_torch("embedding", reason or support.UNBUILT)
+    plan = support.eager_obstacle(ids, weight) or _plan(ids, weight)
+    if isinstance(plan, str):
+        reason = plan
+    elif not 0 < (tokens := ids.numel()) <= _MOST:
+        reason = _TOO_MANY if tokens else support.EMPTY
+    elif routed and tokens <= _MOST_ROUTED and current().routes(plan.device):
+        reason = support.SMALL
+    elif plan.launcher or current().build(plan):
+        current().journal.triton_calls["embedding"] += 1
+        looked_up: Tensor = _apply(weight, ids, padding_id, vocab_start, plan)
+        return looked_up
+    else:
+        reason = support.UNBUILT
+    support.leave_to_torch("embedding", reason)
     return None
+
+
+def _plan(ids: Tensor, weight: Tensor) -> Slot | str:
+    """The backward's slot for any batch of such ids, or the reason why there is none."""
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        return "the table needs no gradient, and the look-up is PyTorch's in any case"
+    plans, signature = current().plans, (ids.dtype, ids.device, weight.shape, weight.dtype, weight.device)
+    plan: Slot | str | None = plans.get(signature)
+    if plan is None:
+        plan = plans[signature] = _mismatch(ids, weight, weight.dtype) or _slot(
+            ids, weight.dtype, weight, vector_for(weight.shape[1], dtype_name(weight.dtype)), accumulate=False
+        )
+    return plan
 
 
 def _check(name: str, table: Any, ids: Any, padding_idx: Any, vocab_start: Any) -> int:
@@ -104,14 +118,12 @@ def _check(name: str, table: Any, ids: Any, padding_idx: Any, vocab_start: Any) 
     return int(padding_idx)
 
 
-def _obstacle(ids: Tensor, table: Tensor, grad: Tensor | None = None) -> str | None:
-    if reason := support.eager_obstacle(ids, table, grad):
-        return reason
+def _mismatch(ids: Tensor, table: Tensor, grad_dtype: torch.dtype) -> str | None:
     if table.ndim != 2 or ids.dtype not in checks.INDEX_DTYPES or ids.device != table.device:
         return "the ids do not suit the table"
-    if not table.numel() or table.shape[0] > _MOST or ids.numel() > _MOST:
-        return "the table is empty, or it or the batch has 2³¹ rows"
-    return support.unsupported(table.device, table.dtype, None if grad is None else grad.dtype)
+    if not table.numel() or table.shape[0] > _MOST:
+        return "the table is empty, or has 2³¹ rows"
+    return support.unsupported(table.device, table.dtype, grad_dtype)
 
 
 def _has_dense_rows(table: Tensor) -> bool:

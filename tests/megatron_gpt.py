@@ -31,7 +31,7 @@ def enter(join):
         import on_cpu
 
         on_cpu.stand_in_for_cuda()
-    join()
+    join("nccl" if torch.cuda.is_available() else "gloo")
 
 
 def make_config(job):

@@ -62,7 +62,7 @@ def _rank(name, rank, environment, arguments, timeout_s):
     os.environ.update(environment, RANK=str(rank))
     import torch.distributed as dist
 
-    def join():
-        dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_s))
+    def join(backend="gloo"):
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s))
 
     return getattr(importlib.import_module(name[0]), name[1])(rank, join, *arguments)

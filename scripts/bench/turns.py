@@ -1,5 +1,6 @@
 """Time whole steps. The variants take turns in one process, since the host's speed drifts."""
 
+import operator
 import random
 import statistics
 import time
@@ -18,7 +19,10 @@ def use(forwards: Forwards) -> None:
 
 
 def take(runs: dict[str, tuple[Forwards, Callable[[], Any]]], seconds: float) -> dict[str, Any]:
-    """Median milliseconds and peak bytes of each run. The order is shuffled in each round."""
+    """Median milliseconds and peak bytes of each run, in rounds of a shuffled order.
+
+    A time counts as a share of its round's, which takes the drift out.
+    """
     times: dict[str, list[float]] = {name: [] for name in runs}
     peaks = {}
     order, deadline = random.Random(0), float("inf")
@@ -33,5 +37,7 @@ def take(runs: dict[str, tuple[Forwards, Callable[[], Any]]], seconds: float) ->
             times[name].append(time.perf_counter() - began)
             peaks[name] = torch.cuda.max_memory_allocated()
         deadline = min(deadline, time.perf_counter() + seconds)
-    ms = {name: statistics.median(each[1:]) * 1000 for name, each in times.items()}
-    return {"ms": ms, "peak_bytes": peaks, "rounds": len(next(iter(times.values()))) - 1}
+    rounds = [statistics.geometric_mean(each) for each in zip(*times.values(), strict=True)][1:]
+    shares = {name: statistics.median(map(operator.truediv, each[1:], rounds)) for name, each in times.items()}
+    ms = {name: share * statistics.median(rounds) * 1000 for name, share in shares.items()}
+    return {"ms": ms, "peak_bytes": peaks, "rounds": len(rounds)}

@@ -53,7 +53,7 @@ class Runs(NamedTuple):
 
 
 # A record is the table's first program, its `Runs`, and the addresses of `next_entries` and `partials`.
-_FIELDS = tl.constexpr(1 + len(Runs._fields) + 2)
+RECORD_FIELDS = tl.constexpr(1 + len(Runs._fields) + 2)
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def sum_table_runs(
     """`sum_tile` over the entries of many tables, each in the tile that suits its width."""
     admit_next(spec.chained)
     await_previous(spec.chained)
-    record = read_record(records, record_count, _FIELDS)
+    record = read_record(records, record_count, RECORD_FIELDS)
     for kind in tl.static_range(len(spec.tiles)):
         if record[1] == kind:
             _sum_table_tile(record, lr, eps, spec, kind)

@@ -23,6 +23,7 @@ class RunSumSpec:
     tile_chunks: int
     tile_columns: int
     chained: bool
+    burst: int = 0  # the unroll of a plainer loop, for a program whose entries all lie within one run
     scaled: bool = False  # each entry's gradient has a factor of its own
     descend: bool = False  # the table takes a step against the sum
     adaptive: bool = False  # whose size is row-wise Adagrad's, for which a tile must hold whole rows
@@ -45,6 +46,33 @@ def _store_per_row(
     """
     places = numbers // vector * vector + columns
     tl.store(target + places, values, mask & (places == numbers))
+
+
+@triton.jit
+def _sum_within_run(
+    total: tl.tensor,
+    entries: tl.tensor,
+    start: tl.tensor,
+    grad: tl.tensor,
+    grad_layout: tl.tuple,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    scales: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """The sum of whole chunks in which no run ends, as most are when ids are skewed."""
+    burst: tl.constexpr = spec.burst
+    for offset in range(0, spec.chunk, burst):
+        loaded = ()
+        for index in tl.static_range(burst):
+            source = tl.load(entries + start + offset + index).to(tl.int32)
+            sources = grad + row_starts(source.to(tl.int64), grad_layout, spec.grad_vector) + columns
+            scale = tl.load(scales + start + offset + index) if spec.scaled else 1.0
+            loaded += ((tl.load(sources, (source >= 0) & inside, 0.0), scale),)
+        for index in tl.static_range(burst):
+            addend, scale = loaded[index]
+            total += addend.to(tl.float32) * scale if spec.scaled else addend.to(tl.float32)
+    return total
 
 
 @triton.jit
@@ -120,7 +148,14 @@ def sum_tile(
 
     total = tl.zeros((chunks + columns).shape, tl.float32)
     entering_total = total
-    for offset in range(0, tl.minimum(count, spec.chunk), spec.unroll):
+    length = tl.minimum(count, spec.chunk)
+    if spec.burst:
+        first = (program // column_tiles).to(tl.int64) * (spec.tile_chunks * spec.chunk)
+        before = _read_entry(entries, first - 1, count)[0]
+        if (before == _read_entry(entries, first + spec.tile_chunks * spec.chunk, count)[0]) & (before != NO_ROW):
+            total = _sum_within_run(total, entries, start, grad, grad_layout, columns, inside, scales, spec)
+            length *= 0
+    for offset in range(0, length, spec.unroll):
         read = ()
         for index in tl.static_range(unroll + 1):
             read += (_read_entry(entries, start + offset + index, count),)

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tuned_kernels.kernels.bag_backward import (
+    RECORD_FIELDS,
     DotSpec,
     LineUpSpec,
     Runs,
@@ -20,7 +21,7 @@ from tuned_kernels.launchers.bags import Listing, Step, tile_shape
 from tuned_kernels.launchers.build import Variant, build
 from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.keys import BagBackwardKey, BagConfig
-from tuned_kernels.launchers.layout import VECTOR_BYTES, RowReader, bag_vector, pointer, width_class
+from tuned_kernels.launchers.layout import RowReader, bag_vector, pointer, width_class
 from tuned_kernels.launchers.records import upload
 
 _LINED_UP = 1024  # entries for each program
@@ -38,34 +39,35 @@ class BagBackward:
     def variants(key: BagBackwardKey, config: BagConfig, device: Device) -> dict[str, Variant]:
         chained = device.chains_launches
 
-        def tile(width: int, scaled: bool) -> RunSumSpec:
+        def tile(width: int, chunk: int, scaled: bool) -> RunSumSpec:
             chunks, columns = tile_shape(width, config.tile)
             return RunSumSpec(
                 width=width,
                 grad_vector=bag_vector(width),
                 table_vector=bag_vector(width),
                 accumulate=key.update != "gradient",
-                chunk=config.chunk,
+                chunk=chunk,
                 unroll=config.unroll,
                 tile_chunks=chunks,
                 tile_columns=columns,
                 chained=chained,
+                burst=config.burst,
                 scaled=scaled,
                 descend=key.update != "gradient",
                 adaptive=key.update == "rowwise_adagrad",
             )
 
-        def summing(grad: str, scaled: bool, dependent: bool) -> Variant:
-            tiles = tuple(tile(width, scaled) for width in key.widths)
+        def summing(grad: str, chunk: int, scaled: bool, dependent: bool) -> Variant:
+            tiles = tuple(tile(width, chunk, scaled) for width in key.widths)
             spec = TableRunsSpec(tiles, getattr(tl, grad), getattr(tl, key.table), chained)
-            return Variant(sum_table_runs, (words,), spec, config.warps, dependent)
+            return Variant(sum_table_runs, (words,), spec, config.warps, dependent, config.registers or None)
 
         words, ints, floats = (pointer(dtype, 1) for dtype in ("int64", "int32", "float32"))
         lining_up = LineUpSpec(_LINED_UP, key.pooling == "mean", key.pooling == "weighted")
         found = {
             "line_up": Variant(line_up, (ints, words, ints, floats, words, floats), lining_up, warps=8),
-            "sum": summing(key.table, scaled=key.pooling != "sum", dependent=False),  # it follows a copy
-            "join": summing("float32", scaled=False, dependent=chained),
+            "sum": summing(key.table, config.chunk, scaled=key.pooling != "sum", dependent=False),  # it follows a copy
+            "join": summing("float32", config.join_chunk, scaled=False, dependent=chained),
         }
         if key.pooling == "weighted":
             spec = _dot_spec(key, config)
@@ -76,7 +78,7 @@ class BagBackward:
     def __init__(self, key: BagBackwardKey, config: BagConfig, device: Device) -> None:
         self._launches = {name: build(variant, device) for name, variant in self.variants(key, config, device).items()}
         self._key, self._config = key, config
-        self._tile_entries = [config.chunk * tile_shape(width, config.tile)[0] for width in key.widths]
+        self._tile_chunks = [tile_shape(width, config.tile)[0] for width in key.widths]
         self._readers: dict[int, RowReader] = {}
 
     def run(
@@ -94,15 +96,11 @@ class BagBackward:
             return
         entries, scales = self._line_up(listing)  # first, so that the GPU works while the records are made
         runs = self._first_runs(tables, step.states, listing, grads, entries, scales)
-        levels, grids, scratch = [], [], []  # the records hold only addresses, so `scratch` holds the memory
-        while runs:
-            scratch.append(entries.new_empty(sum(map(self._scratch_bytes, runs)), dtype=torch.uint8))
-            records, programs, runs = self._level(runs, scratch[-1].data_ptr())
-            levels.append(records)
-            grids.append(programs)
+        scratch = entries.new_empty(sum(map(self._scratch_bytes, runs)), dtype=torch.uint8)
+        levels, grids = self._levels(runs, scratch.data_ptr())
         launch = self._launches["sum"]
-        for records, uploaded, programs in zip(levels, upload(levels, entries.device), grids, strict=True):
-            launch(programs, 1, (uploaded,), len(records), step.lr, step.eps)
+        for fields, records, programs in zip(levels, upload(levels, entries.device), grids, strict=True):
+            launch(programs, 1, (records,), len(fields) // RECORD_FIELDS.value, step.lr, step.eps)
             launch = self._launches["join"]
 
     def dots(self, table: Tensor, listing: Listing, grad: Tensor) -> Tensor:
@@ -139,45 +137,46 @@ class BagBackward:
         entries: Tensor,
         scales: Tensor | None,
     ) -> list[Runs]:
-        runs = []
+        runs, first_entry, first_scale = [], entries.data_ptr(), 0 if scales is None else scales.data_ptr()
         for index, (table, span, grad) in enumerate(zip(tables, listing.spans, grads, strict=True)):
             if table is not None and grad is not None:
                 width, itemsize, vector = table.shape[1], table.itemsize, bag_vector(table.shape[1])
                 stride = grad.stride(0) // vector
-                runs.append(
-                    Runs(
-                        kind=self._key.widths.index(width_class(width)),
-                        table=table.data_ptr() - span.first_key * width * itemsize,
-                        state=states[index].data_ptr() - span.first_key * _FP32_BYTES if states else 0,
-                        width=width,
-                        entry_count=span.id_count,
-                        entries=entries.data_ptr() + span.first_id * _ENTRY_BYTES,
-                        scales=0 if scales is None else scales.data_ptr() + span.first_id * _FP32_BYTES,
-                        grad=grad.data_ptr() - span.first_bag * stride * vector * itemsize,
-                        grad_stride=stride,
-                    )
-                )
+                kind = self._key.widths.index(width_class(width))
+                rows = table.data_ptr() - span.first_key * width * itemsize
+                state = states[index].data_ptr() - span.first_key * _FP32_BYTES if states else 0
+                listed = first_entry + span.first_id * _ENTRY_BYTES
+                factors = first_scale and first_scale + span.first_id * _FP32_BYTES
+                bags = grad.data_ptr() - span.first_bag * stride * vector * itemsize
+                runs.append(Runs(kind, rows, state, width, span.id_count, listed, factors, bags, stride))
         return runs
 
-    def _sides(self, runs: Runs) -> int:
-        """Two for each boundary between chunks."""
-        return 2 * ((runs.entry_count - 1) // self._config.chunk)
-
     def _scratch_bytes(self, runs: Runs) -> int:
-        size = self._sides(runs) * (_ENTRY_BYTES + runs.width * _FP32_BYTES)
-        return size + -size % VECTOR_BYTES
+        """For all levels together. Each leaves two sides for a chunk, so they shrink geometrically."""
+        first, later = self._config.chunk, self._config.join_chunk
+        return 2 * ((runs.entry_count - 1) // first * later // (later - 2)) * _side_bytes(runs.width)
 
-    def _level(self, all_runs: list[Runs], scratch: int) -> tuple[list[tuple[int, ...]], int, list[Runs]]:
-        """The records and the grid of one launch, and what it leaves for the next."""
-        records: list[tuple[int, ...]] = []
-        programs, left = 0, []
-        for runs in all_runs:
-            kind, table, state, width, count = runs[:5]
-            sides = self._sides(runs)
-            partials = scratch + sides * _ENTRY_BYTES
-            records.append((programs, *runs, scratch, partials))
-            if sides:
-                left.append(Runs(kind, table, state, width, sides, scratch, 0, partials, width // bag_vector(width)))
-            programs += -(-count // self._tile_entries[kind])
-            scratch += self._scratch_bytes(runs)
-        return records, programs, left
+    def _levels(self, all_runs: list[Runs], scratch: int) -> tuple[list[list[int]], list[int]]:
+        """The records' fields and the grid of each launch. A level sums what the one before has left in `scratch`."""
+        levels: list[list[int]] = []
+        grids: list[int] = []
+        for kind, table, state, width, count, entries, scales, grad, stride in all_runs:
+            level, chunk, tile_chunks = 0, self._config.chunk, self._tile_chunks[kind]
+            side_bytes, vectors = _side_bytes(width), width // bag_vector(width)
+            while count:
+                if level == len(levels):
+                    levels.append([])
+                    grids.append(0)
+                sides = 2 * ((count - 1) // chunk)
+                partials = scratch + sides * _ENTRY_BYTES
+                runs = (kind, table, state, width, count, entries, scales, grad, stride)
+                levels[level] += (grids[level], *runs, scratch, partials)
+                grids[level] += (count - 1) // (chunk * tile_chunks) + 1
+                count, entries, scales, grad, stride = sides, scratch, 0, partials, vectors
+                level, chunk, scratch = level + 1, self._config.join_chunk, scratch + sides * side_bytes
+        return levels, grids
+
+
+def _side_bytes(width: int) -> int:
+    """An entry and its partial sums. Sides come in pairs, and a pair fills whole vectors."""
+    return _ENTRY_BYTES + (width + width % 2) * _FP32_BYTES

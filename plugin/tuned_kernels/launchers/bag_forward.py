@@ -46,17 +46,20 @@ class BagForward:
         """
         outputs = [table.new_empty((bags.size, table.shape[1])) for table, bags in zip(tables, batches, strict=True)]
         spans = lay_out(tables, batches)
-        list_records, pool_records, list_programs, pool_programs = [], [], 0, 0
+        list_records: list[int] = []
+        pool_records: list[int] = []
+        record_count = list_programs = pool_programs = 0
         for table, bags, span, pooled in zip(tables, batches, spans, outputs, strict=True):
             if size := bags.size:
                 width = table.shape[1]
                 kind = self._key.widths.index(width_class(width))
-                list_records.append(_list_record(list_programs, bags, span))
+                list_records += _list_record(list_programs, bags, span)
                 places = (span.first_key, pooled.data_ptr(), size, span.first_bag)
-                pool_records.append(PoolRecord(pool_programs, kind, table.data_ptr(), span.rows, width, *places))
+                pool_records += PoolRecord(pool_programs, kind, table.data_ptr(), span.rows, width, *places)
+                record_count += 1
                 list_programs += -(-max(span.id_count, size) // _LISTED)
                 pool_programs += -(-size // self._pooled_bags[kind])
-        verdicts, to_list, to_pool = upload([[_ALL_SOUND], list_records, pool_records], tables[0].device)
+        verdicts, to_list, to_pool = upload([_ALL_SOUND, list_records, pool_records], tables[0].device)
 
         id_count, bag_count = spans[-1].ids.stop, spans[-1].bags.stop
         keys, owners, bounds = (
@@ -65,27 +68,15 @@ class BagForward:
         scales = None
         if self._key.pooling != "sum":
             scales = keys.new_empty(bag_count if self._key.pooling == "mean" else id_count, dtype=torch.float32)
-        self._list(list_programs, 1, (to_list, verdicts, keys, owners, scales, bounds), len(list_records))
-        self._pool(pool_programs, 1, (to_pool, keys, scales, bounds), len(pool_records))
+        self._list(list_programs, 1, (to_list, verdicts, keys, owners, scales, bounds), record_count)
+        self._pool(pool_programs, 1, (to_pool, keys, scales, bounds), record_count)
         return outputs, Listing(keys, owners, scales, spans), verdicts
 
 
 def _list_record(first_program: int, bags: Bags, span: Span) -> ListRecord:
-    offsets = bags.offsets
-    return ListRecord(
-        first_program=first_program,
-        ids=bags.ids.data_ptr(),
-        id_stride=bags.ids.stride(0),
-        id_count=span.id_count,
-        offsets=0 if offsets is None else offsets.data_ptr(),
-        offset_words=0 if offsets is None else offsets.itemsize // 4,
-        offset_count=0 if offsets is None else offsets.shape[0],
-        bag_count=bags.size,
-        stretched=bags.stretched,
-        sample_weights=0 if bags.sample_weights is None else bags.sample_weights.data_ptr(),
-        rows=span.rows,
-        padding_id=bags.padding_id,
-        first_key=span.first_key,
-        first_id=span.first_id,
-        first_bag=span.first_bag,
-    )
+    ids, offsets, size, padding_id, weights, stretched = bags
+    first_key, rows, first_id, id_count, first_bag, _ = span
+    listed = (ids.data_ptr(), ids.stride(0), id_count)
+    bounded = (0, 0, 0) if offsets is None else (offsets.data_ptr(), offsets.itemsize // 4, offsets.shape[0])
+    options = (size, stretched, 0 if weights is None else weights.data_ptr(), rows, padding_id)
+    return ListRecord(first_program, *listed, *bounded, *options, first_key, first_id, first_bag)

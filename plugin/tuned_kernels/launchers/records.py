@@ -1,26 +1,30 @@
 """Bring the tables' records to the device: the host's side of `kernels.records`."""
 
-from array import array
+import struct
 from collections.abc import Sequence
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-
-def upload(lists: Sequence[Sequence[tuple[int, ...]]], place: torch.device) -> list[Tensor]:
-    """A tensor for each list of records, all in one copy for which the host does not wait. No list is empty."""
-    fields = array("q", chain.from_iterable(chain.from_iterable(lists)))
-    return list(_to_device(fields, place).split_with_sizes([len(records) * len(records[0]) for records in lists]))
+_LARGEST_INLINE = 2**16
 
 
-def _to_device(fields: "array[int]", place: torch.device) -> Tensor:
+def upload(lists: Sequence[Sequence[int]], place: torch.device) -> Sequence[Tensor]:
+    """A tensor for each list of fields, all in one copy. No list is empty."""
+    fields = list(chain.from_iterable(lists))
+    return _to_device(fields, place).split_with_sizes(list(map(len, lists)))
+
+
+def _to_device(fields: list[int], place: torch.device) -> Tensor:
+    on_host = torch.frombuffer(bytearray(struct.pack(f"{len(fields)}q", *fields)), dtype=torch.int64)
     if place.type != "cuda":
-        return torch.frombuffer(fields, dtype=torch.int64)
+        return on_host
     with torch.cuda.device(place):
         if torch.cuda.is_current_stream_capturing():
-            return spell_out(fields.tolist(), place)
-        return torch.frombuffer(fields, dtype=torch.int64).pin_memory().to(place, non_blocking=True)
+            return spell_out(fields, place)
+    # CUDA takes a copy this small along with the command, so the host does not wait for the stream.
+    return (on_host if on_host.nbytes <= _LARGEST_INLINE else on_host.pin_memory()).to(place, non_blocking=True)
 
 
 def spell_out(fields: list[int], place: torch.device) -> Tensor:

@@ -15,7 +15,7 @@ def _config(
     tile = max(threads * share, next_power_of_2(max(widths)))
     threads = min(tile // share, _MOST_THREADS)
     unroll = max(min(unroll, 32 * threads // tile), 2)  # what is in flight must fit a thread's registers
-    return BagConfig(max(threads // device.warp_size, 1), tile, unroll, chunk)
+    return BagConfig(max(threads // device.warp_size, 1), tile, unroll, chunk, chunk and 16, chunk and 2 * unroll)
 
 
 def bag_forward_configs(key: BagForwardKey, device: Device) -> list[BagConfig]:
@@ -27,7 +27,7 @@ def bag_forward_configs(key: BagForwardKey, device: Device) -> list[BagConfig]:
 
 def bag_backward_configs(key: BagBackwardKey, device: Device) -> list[BagConfig]:
     if device.interpreted:
-        return [BagConfig(1, 2**15, 4, chunk) for chunk in (8, 12)]
+        return [BagConfig(1, 2**15, 4, chunk, join_chunk=8, burst=4) for chunk in (8, 12)]
     # With eight elements for a thread, a row of 256 stays in one warp, and Adagrad sums it with no barrier.
     # A longer chunk leaves fewer partial sums and levels, and makes each level's last program take longer.
     other_unroll = 8 if len(key.widths) <= 2 else 2  # with more tiles, 8 takes too much of the freeze to compile

@@ -20,6 +20,7 @@ from helpers import (
     rig_timings,
     widened,
 )
+from tuned_kernels import torch_internals
 from tuned_kernels.launchers import device
 from tuned_kernels.tuning import families
 from tuned_kernels.tuning.tuner import current
@@ -216,6 +217,14 @@ def test_a_backward_that_fails_or_does_not_reach_the_tables_updates_nothing():
         (pool(layer, draw(layer))[0].sum() + early).backward()
     torch.autograd.grad(pool(layer, draw(layer))[0].sum() * other, other)
     assert_unchanged(layer, before)
+    check_tables(layer, draw(layer))
+
+
+def test_a_backward_that_fails_at_its_very_end_leaves_no_update_for_the_next():
+    layer, early = make(optimizer="sgd"), torch.ones((), device=DEVICE, requires_grad=True) * 2
+    early.register_hook(lambda grad: torch_internals.after_backward(lambda: 1 / 0))  # where DDP ends its reduction
+    with pytest.raises(ZeroDivisionError):
+        (pool(layer, draw(layer))[0].sum() + early).backward()
     check_tables(layer, draw(layer))
 
 

@@ -5,9 +5,11 @@ used twice takes one step from the sum of both uses, and whatever else reads it 
 checkpoint's recomputation or a tied output layer, sees the values that forward saw.
 """
 
+import functools
 import threading
+import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,10 +36,13 @@ class _Use(NamedTuple):
 
 
 class _Due(threading.local):
-    """The uses in the backward that this thread is ending."""
+    """The uses in the backward that this thread is ending.
+
+    Each is kept by its callback, which autograd holds. So a backward that fails in another callback leaves none behind.
+    """
 
     def __init__(self) -> None:
-        self.uses: list[_Use] = []
+        self.uses: weakref.WeakKeyDictionary[Callable[[], None], _Use] = weakref.WeakKeyDictionary()
 
 
 _due = _Due()
@@ -80,8 +85,9 @@ def _note(ctx: Any, grads: Sequence[Tensor | None]) -> None:
     def hand_in() -> None:
         """Runs only if the backward succeeds, and queues the step behind all other uses' turns."""
         if noted:  # a graph that is kept may call back again
-            _due.uses.append(noted.pop())
-            torch_internals.after_backward(_take_steps)
+            callback = functools.partial(_take_steps)  # an object for this use alone
+            _due.uses[callback] = noted.pop()
+            torch_internals.after_backward(callback)
 
     return torch_internals.after_backward(hand_in)
 
@@ -89,7 +95,8 @@ def _note(ctx: Any, grads: Sequence[Tensor | None]) -> None:
 def _take_steps() -> None:
     if is_dynamo_compiling():
         return torch_internals.never_traced(_take_steps)()
-    due, _due.uses = _due.uses, []
+    due = list(_due.uses.values())
+    _due.uses.clear()
     by_tables = defaultdict(list)
     for use in due:
         by_tables[id(use.layer), use.group.pooling, *map(id, use.tables)].append(use)

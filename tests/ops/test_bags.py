@@ -135,6 +135,15 @@ def test_what_no_kernel_takes_is_right_and_counted(weight, lengths, reason):
     assert reason in tk.report().fallbacks[0]["reason"]
 
 
+@pytest.mark.parametrize(("bags", "width"), [(0, 8), (2, 0)])
+def test_an_empty_result_still_gives_the_sample_weights_a_gradient(bags, width):
+    ids, weights = torch.zeros(bags, 3, dtype=torch.int64, device=DEVICE), randn(bags, 3, dtype=torch.bfloat16)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        pooled = ops.embedding_bag(ids, weights.new_ones(5, width), mode="sum", per_sample_weights=weights)
+    pooled.sum().backward()
+    assert (pooled.shape, pooled.dtype, weights.grad.tolist()) == ((bags, width), torch.bfloat16, [[0] * 3] * bags)
+
+
 def test_max_mode_goes_to_pytorch():
     (ids, offsets), weight = draw_bags(7, [2, 0, 3]), randn(7, 8)
     assert torch.equal(*(op(ids, weight, offsets, mode="max") for op in (ops.embedding_bag, F.embedding_bag)))

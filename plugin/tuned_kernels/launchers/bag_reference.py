@@ -13,7 +13,9 @@ from tuned_kernels.launchers.reference import embedding_sums
 
 def pool(table: Tensor, bags: Bags, mode: str) -> Tensor:
     if not table.shape[1] or not bags.size:  # PyTorch's CUDA backward faults on a width of 0
-        return table[:0].sum(0).expand(bags.size, -1).clone()
+        # Nothing to compute, but each operand is owed a gradient. A named dtype keeps autocast off the sums.
+        zero = sum(each[:0].sum(dtype=table.dtype) for each in (table, bags.sample_weights) if each is not None)
+        return table.new_zeros(bags.size, table.shape[1]) + zero
     offsets, padding = _offsets(bags), None if bags.padding_id < 0 else bags.padding_id
     # Ids after the last bag's end make one more bag: with `include_last_offset`, PyTorch's paths disagree on them.
     pooled = F.embedding_bag(

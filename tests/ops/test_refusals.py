@@ -1,6 +1,7 @@
 """Set-ups in which a fused optimizer would train wrongly."""
 
 import gc
+import importlib.util
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import megatron_gpt
 import tuned_kernels as tk
 from helpers import DEVICE
 from processes import run_ranks
@@ -37,6 +39,11 @@ def train_wrapped(rank, join):
             call(rank)
     with torch.no_grad():
         fused(rank)
+    hidden = DistributedDataParallel(Model("sgd"))
+    gc.freeze()
+    with pytest.raises(RuntimeError, match="replicated"):
+        hidden(rank)
+    gc.unfreeze()
 
     def ignoring(*names):
         model = Model("rowwise_adagrad")
@@ -57,6 +64,20 @@ def train_wrapped(rank, join):
 def test_replicas_are_refused_on_every_rank_and_a_ranks_own_tables_and_ordinary_gradients_are_not():
     averaged = [True, True, False, False]
     assert run_ranks(train_wrapped, 2, on_cpu=True) == [([0], averaged), ([1], averaged)]
+
+
+def train_under_megatron(rank, join):
+    megatron_gpt.enter(join)
+    model, job = Model("sgd").cuda(), megatron_gpt.Job()
+    model.config = megatron_gpt.make_config(job)
+    with pytest.raises(RuntimeError, match="replicated"):
+        megatron_gpt.wrap(model, job)(rank)
+
+
+def test_megatrons_replicas_are_refused():
+    if not importlib.util.find_spec("megatron"):
+        pytest.skip("needs Megatron-Core")
+    assert run_ranks(train_under_megatron, 1) == [None]
 
 
 def test_a_scaler_is_refused_before_any_update_while_it_is_on():

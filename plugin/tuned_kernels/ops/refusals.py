@@ -17,6 +17,7 @@ class _Instances:
     """The live instances of a class and its subclasses, found without changing the class.
 
     The search walks the heap, so it is repeated only when there may be a new one: each holds a reference to its class.
+    It misses those that `gc.freeze` hid before they were found.
     """
 
     def __init__(self, base: type) -> None:
@@ -62,12 +63,21 @@ def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
             "EmbeddingTables with a fused optimizer cannot run under FSDP, DataParallel or a parametrization: "
             f"backward would update a temporary copy of the tables. Keep the layer out of the wrapper, {_INSTEAD}."
         )
-    if _wrappers.any(lambda wrapper: _replicates(wrapper, (*tables, *layer.buffers()))):
+    if _under_ddp((*tables, *layer.buffers())):
         raise RuntimeError(
             "EmbeddingTables with a fused optimizer cannot run replicated under DistributedDataParallel (DDP): "
             "each rank would update its own copy before any gradient is averaged, and the copies would drift apart. "
             f"Give each rank tables of its own outside the wrapper, {_INSTEAD}."
         )
+
+
+def _under_ddp(tensors: Sequence[Tensor]) -> bool:
+    if any(hasattr(tensor, "main_grad") for tensor in tensors):  # the mark of Megatron's wrapper
+        return True
+    running = getattr(DistributedDataParallel, "_active_ddp_module", None)  # which `gc.freeze` cannot hide
+    if running is not None and _replicates(running, tensors):
+        return True
+    return _wrappers.any(lambda wrapper: _replicates(wrapper, tensors))
 
 
 def _replicates(wrapper: Any, tensors: Iterable[Tensor]) -> bool:

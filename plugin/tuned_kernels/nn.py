@@ -47,7 +47,6 @@ class EmbeddingTables(torch.nn.Module):
         eps: float = 1e-8,
     ) -> None:
         super().__init__()
-        checks.choice("mode", mode, ("sum", "mean"))
         checks.choice("optimizer", optimizer, (None, "sgd", "rowwise_adagrad"))
         self.mode, self._optimizer, self.lr, self.eps = mode, optimizer, lr, eps
         shapes = _checked_shapes(shapes)
@@ -60,7 +59,9 @@ class EmbeddingTables(torch.nn.Module):
         return self._optimizer
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("lr", "eps"):
+        if name == "mode":
+            checks.choice(name, value, ("sum", "mean"))
+        elif name in ("lr", "eps"):
             checks.magnitude(name, value)
         super().__setattr__(name, value)
 

@@ -96,6 +96,10 @@ class _RowStates(torch.nn.Module):
         state: Tensor = getattr(self, str(index))
         return state
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """As `load_state_dict(assign=True)` does."""
+        super().__setattr__(name, value.float() if isinstance(value, Tensor) and value.itemsize < 4 else value)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_precision(state: Tensor) -> Tensor:
             converted = fn(state)

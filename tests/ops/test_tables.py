@@ -270,6 +270,15 @@ def test_copies_casts_and_checkpoints_carry_the_state_in_fp32():
     assert_unchanged(layer, before)
 
 
+def test_a_16_bit_checkpoint_that_is_assigned_to_a_meta_layer_gets_an_fp32_state():
+    saved = {name: value.bfloat16() for name, value in make(optimizer="rowwise_adagrad").state_dict().items()}
+    with torch.device("meta"):
+        layer = tk.nn.EmbeddingTables(SHAPES, optimizer="rowwise_adagrad")
+    layer.load_state_dict(saved, assign=True)
+    assert {state.dtype for state in layer.buffers()} == {torch.float32}
+    check_tables(layer, draw(layer))
+
+
 @pytest.mark.parametrize("optimizer", [None, "sgd"])
 def test_a_compiled_step_trains_as_the_eager_one(optimizer):
     def step(layer):

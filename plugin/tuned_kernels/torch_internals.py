@@ -61,10 +61,9 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply
 
 
-def mark_written(tensor: torch.Tensor) -> None:
-    """Tell autograd of an in-place write, as torch's own operators do."""
-    if not tensor.is_inference():
-        torch.autograd.graph.increment_version(tensor)
+def mark_written(*tensors: torch.Tensor) -> None:
+    """Tell autograd of in-place writes, as torch's own operators do. Inference tensors are passed over."""
+    torch.autograd.graph.increment_version(tensors)
 
 
 def run_while_tracing(function: Function) -> Function:
@@ -121,6 +120,19 @@ def optimizer_step_depth() -> int:
         depth += frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
         frame = frame.f_back
     return depth
+
+
+def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+    return getattr(scaler, "_scale", None) is not None  # which its first `scale` sets
+
+
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def running_ddp() -> Any:
+    """The wrapper whose forward this call is inside, if any."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
 
 
 def default_store() -> Any:

@@ -177,6 +177,23 @@ def test_unused_and_frozen_tables_are_left_alone(optimizer):
     assert not frozen.requires_grad
 
 
+@pytest.mark.parametrize("lengths", [[], [0, 0], [2, 1]])
+def test_any_batch_reaches_the_same_tables_as_ddp_needs_and_its_output_can_be_written(lengths):
+    layer, reached = make(), []
+    for index, table in enumerate(layer.weights):
+        table.register_hook(lambda _, index=index: reached.append(index))
+    pool(layer, [draw_bags(5, lengths)] * 2)[1].add_(1).sum().backward()
+    assert sorted(reached) == [0, 1]
+    assert layer.weights[0].grad is None
+    assert layer.weights[1].grad.sum() == 6 * sum(lengths)
+
+
+def test_a_traced_layer_takes_another_batch():
+    layer = make()
+    first, second = (tuple(zip(*draw(layer, lengths), strict=True)) for lengths in ((3, 0, 4), (1, 2, 3, 4, 5)))
+    torch.testing.assert_close(torch.jit.trace(layer, first, check_trace=False, strict=False)(*second), layer(*second))
+
+
 @pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpoint", "reentrant"])
 def test_tables_used_twice_take_one_step_from_the_sum_and_backward_sees_the_old_rows(reentrant):
     layer = make(mode="mean", optimizer="rowwise_adagrad")

@@ -23,10 +23,14 @@ class Call(NamedTuple):
     group: Group
     batches: Sequence[Bags]
     places: Sequence[str]  # how an error tells the tables apart
+    refusal: str | None = None  # why no kernel takes it
 
 
-def on_kernels(call: Call, tables: Sequence[Tensor]) -> tuple[list[Tensor], Listing]:
-    """For a call that its group has not refused."""
+def pool(call: Call, tables: Sequence[Tensor]) -> tuple[list[Tensor], Listing]:
+    if call.refusal:
+        outputs = on_torch(tables, call.batches, call.places, call.group.pooling)
+        # Copies, since autograd lets no one write into a view that a node with several outputs has made.
+        return [each.clone() for each in outputs], bag_reference.list_ids(tables, call.batches, call.group.pooling)
     slot = call.group.forward
     assert slot is not None
     outputs, listing, verdicts = slot.launcher.run(tables, call.batches)
@@ -42,17 +46,16 @@ def on_torch(tables: Sequence[Tensor], batches: Sequence[Bags], places: Sequence
 
 
 def with_gradients(call: Call, tables: Sequence[Tensor]) -> Sequence[Tensor]:
+    """One node serves the group, whatever the batch: DDP needs the same tables to be reached on every rank."""
     if call.group.backward is None:
-        return on_kernels(call, tables)[0]
+        return pool(call, tables)[0]
     outputs: Sequence[Tensor] = _apply(call, call.batches[0].sample_weights, *tables)
     return outputs
 
 
 def backward_launcher(op: str, group: Group, grads: Sequence[Tensor | None], reason: str | None = None) -> Any:
     """None, counted with its reason, if the formulas must do it."""
-    for grad in grads:
-        if grad is not None:
-            reason = reason or support.backward_obstacle(grad)
+    reason = reason or support.backward_obstacle(*grads)
     if reason is None and (slot := group.backward) and (launcher := slot.launcher or current().build(slot)):
         return launcher
     support.leave_to_torch(op, reason or support.UNBUILT)
@@ -66,10 +69,10 @@ def arrived(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
 class TunedBags(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, sample_weights: Tensor | None, *tables: Tensor) -> tuple[Tensor, ...]:
-        outputs, listing = on_kernels(call, tables)
+        outputs, listing = pool(call, tables)
         dotted = sample_weights is not None and sample_weights.requires_grad
         ctx.save_for_backward(*listing[:3], *((sample_weights, tables[0]) if dotted else ()))
-        ctx.problem = (call.op, call.group, listing.spans)
+        ctx.problem = (call.op, call.group, call.refusal, listing.spans)
         ctx.set_materialize_grads(False)
         if not dotted:
             ctx.mark_non_differentiable(
@@ -79,12 +82,12 @@ class TunedBags(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
-        op, group, spans = ctx.problem
+        op, group, refusal, spans = ctx.problem
         keys, owners, scales, *dotted = ctx.saved_tensors
         listing, grads = Listing(keys, owners, scales, spans), arrived(upstream)
         wanted = [grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad[2:], strict=True)]
         grad_weights = None
-        if launcher := backward_launcher(op, group, grads):
+        if not refusal and (launcher := backward_launcher(op, group, grads)):
             results = _zeros(spans, wanted, group)
             launcher.run(results, listing, wanted, Step())
             if dotted and grads[0] is not None:

@@ -29,7 +29,7 @@ def read_bags(ids: Any, offsets: Any, table: Tensor, place: str = "", closed: bo
     _check_indices("offsets", place, offsets, table)
     if offsets.ndim != 1:
         raise ValueError(f"offsets{place} must have one dimension, got shape {tuple(offsets.shape)}")
-    size = offsets.shape[0] - closed
+    size = offsets.shape[0] - int(closed)
     if size < 0:
         raise ValueError("offsets must not be empty with include_last_offset")
     return Bags(ids if size else ids[:0], offsets.contiguous(), size)

@@ -48,19 +48,15 @@ class _Due(threading.local):
 _due = _Due()
 
 
-def with_update(call: bag_call.Call, layer: Any, tables: Sequence[Tensor], on_kernels: bool) -> Sequence[Tensor]:
-    outputs: Sequence[Tensor] = UpdatedBags.apply(call, layer, on_kernels, *tables)  # type: ignore[no-untyped-call]
+def with_update(call: bag_call.Call, layer: Any, tables: Sequence[Tensor]) -> Sequence[Tensor]:
+    outputs: Sequence[Tensor] = UpdatedBags.apply(call, layer, *tables)  # type: ignore[no-untyped-call]
     return outputs
 
 
 class UpdatedBags(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: bag_call.Call, layer: Any, on_kernels: bool, *tables: Tensor) -> tuple[Tensor, ...]:
-        if on_kernels:
-            outputs, listing = bag_call.on_kernels(call, tables)
-        else:
-            outputs = bag_call.on_torch(tables, call.batches, call.places, call.group.pooling)
-            listing = bag_reference.list_ids(tables, call.batches, call.group.pooling)
+    def forward(ctx: Any, call: bag_call.Call, layer: Any, *tables: Tensor) -> tuple[Tensor, ...]:
+        outputs, listing = bag_call.pool(call, tables)
         ctx.save_for_backward(*listing[:3])
         ctx.problem = (call.op, layer, call.group, tables, listing.spans)
         ctx.set_materialize_grads(False)
@@ -70,7 +66,7 @@ class UpdatedBags(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         _note(ctx, grads)
-        return (None,) * (3 + len(grads))
+        return (None,) * (2 + len(grads))
 
 
 def _note(ctx: Any, grads: Sequence[Tensor | None]) -> None:
@@ -124,8 +120,7 @@ def _take_step(use: _Use) -> None:
         launcher = bag_call.backward_launcher(use.op, group, use.grads, _obstacle(use, states))
     if launcher:
         launcher.run(tables, use.listing, use.grads, step)
-        for written in (*tables, *(states or ())):
-            torch_internals.mark_written(written)
+        torch_internals.mark_written(*tables, *(states or ()))
     else:
         bag_reference.update_(tables, use.listing, use.grads, step, group.pooling)
 
@@ -133,7 +128,7 @@ def _take_step(use: _Use) -> None:
 def _states(layer: Any, group: Group, tables: Sequence[Tensor]) -> list[Tensor]:
     states = [layer.state[index] for index in group.members]
     for index, state, table in zip(group.members, states, tables, strict=True):
-        if state.shape != table.shape[:1] or state.device != table.device:
+        if state.shape != (table.shape[0],) or state.device != table.device:
             raise ValueError(
                 f"the optimizer state of table {index} must have shape ({table.shape[0]},) and be on {table.device}, "
                 f"as the table's rows are, got {tuple(state.shape)} on {state.device}"
@@ -143,7 +138,7 @@ def _states(layer: Any, group: Group, tables: Sequence[Tensor]) -> list[Tensor]:
 
 def _obstacle(use: _Use, states: list[Tensor] | None) -> str | None:
     """The kernels take addresses on trust, and update all tables at once."""
-    resized = any(len(table) != span.rows for table, span in zip(use.tables, use.listing.spans, strict=True))
+    resized = any(table.shape[0] != span.rows for table, span in zip(use.tables, use.listing.spans, strict=True))
     if resized or traits_of(use.tables) != use.group.traits:
         return "a table was replaced between forward and backward"
     if len({table.data_ptr() for table in use.tables}) < len(use.tables):

@@ -115,9 +115,7 @@ class TunedNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor, grad_total: Tensor | None = None) -> Any:
         plan: Plan = ctx.plan
-        reason = support.backward_obstacle(grad_y) or (
-            None if grad_total is None else support.backward_obstacle(grad_total)
-        )
+        reason = support.backward_obstacle(grad_y, grad_total)
         if reason and not is_dynamo_compiling() and any(map(is_in_flight, (grad_y, grad_total))):
             return TunedNorm.backward(ctx, arrived(grad_y), arrived(grad_total))
         x, gate, weight, moments = ctx.saved_tensors

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from tuned_kernels import torch_internals
+
 _INSTEAD = "or pass optimizer=None for ordinary gradients"
 
 
@@ -48,7 +50,7 @@ _replicated: weakref.WeakKeyDictionary[Any, set[Tensor]] = weakref.WeakKeyDictio
 
 
 def refuse_loss_scaling() -> None:
-    if _scalers.any(lambda scaler: getattr(scaler, "_scale", None) is not None):  # which its first `scale` sets
+    if _scalers.any(torch_internals.has_scaled):
         raise RuntimeError(
             "EmbeddingTables with a fused optimizer cannot run with a GradScaler on: backward would update the tables "
             "from scaled gradients, before the scaler could unscale them or skip an overflow. "
@@ -58,7 +60,7 @@ def refuse_loss_scaling() -> None:
 
 def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
     """The tables must be the only copy of themselves, since the update reaches no other."""
-    if getattr(layer.weights, "_is_fsdp_managed_module", False) or not all(table.is_leaf for table in tables):
+    if torch_internals.is_under_fsdp(layer.weights) or not all(table.is_leaf for table in tables):
         raise RuntimeError(
             "EmbeddingTables with a fused optimizer cannot run under FSDP, DataParallel or a parametrization: "
             f"backward would update a temporary copy of the tables. Keep the layer out of the wrapper, {_INSTEAD}."
@@ -74,7 +76,7 @@ def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
 def _under_ddp(tensors: Sequence[Tensor]) -> bool:
     if any(hasattr(tensor, "main_grad") for tensor in tensors):  # the mark of Megatron's wrapper
         return True
-    running = getattr(DistributedDataParallel, "_active_ddp_module", None)  # which `gc.freeze` cannot hide
+    running = torch_internals.running_ddp()  # which `gc.freeze` cannot hide
     if running is not None and _replicates(running, tensors):
         return True
     return _wrappers.any(lambda wrapper: _replicates(wrapper, tensors))

@@ -48,13 +48,14 @@ def unsupported(place: torch.device, *dtypes: torch.dtype | None) -> str | None:
     return next((f"{dtype_name(dtype)} has no kernel" for dtype in dtypes if dtype and dtype not in FLOATS), None)
 
 
-def backward_obstacle(gradient: torch.Tensor) -> str | None:
+def backward_obstacle(*gradients: torch.Tensor | None) -> str | None:
     if torch.compiler.is_dynamo_compiling():
         return COMPILED
     if torch.is_grad_enabled():
         return "a backward is itself differentiated"
-    if type(gradient) not in PLAIN or not torch_internals.has_storage(gradient):
-        return "a backward got a gradient that is not a plain tensor"
+    for gradient in gradients:
+        if gradient is not None and (type(gradient) not in PLAIN or not torch_internals.has_storage(gradient)):
+            return "a backward got a gradient that is not a plain tensor"
     return torch_internals.interception()
 
 

@@ -39,12 +39,13 @@ def pool_tables(layer: Any, ids: Any, offsets: Any) -> list[Tensor]:
     reasons = []
     for group in groups:
         members = [tables[index] for index in group.members]
-        call = bag_call.Call(_OP, group, [batches[i] for i in group.members], [places[i] for i in group.members])
-        reasons.append(reason := group.refusal(members, call.batches))
+        own = [batches[index] for index in group.members]
+        reasons.append(reason := group.refusal(members, own))
+        call = bag_call.Call(_OP, group, own, [places[index] for index in group.members], reason)
         if fused:
-            outputs = fused_update.with_update(call, layer, members, on_kernels=reason is None)
-        elif reason:
-            outputs = bag_call.on_torch(members, call.batches, call.places, layer.mode)
+            outputs = fused_update.with_update(call, layer, members)
+        elif group.obstacle:
+            outputs = bag_call.on_torch(members, own, call.places, layer.mode)
         else:
             outputs = bag_call.with_gradients(call, members)
         pooled.update(zip(group.members, outputs, strict=True))

@@ -29,8 +29,7 @@ class Call(NamedTuple):
 def pool(call: Call, tables: Sequence[Tensor]) -> tuple[list[Tensor], Listing]:
     if call.refusal:
         outputs = on_torch(tables, call.batches, call.places, call.group.pooling)
-        # Copies, since autograd lets no one write into a view that a node with several outputs has made.
-        return [each.clone() for each in outputs], bag_reference.list_ids(tables, call.batches, call.group.pooling)
+        return outputs, bag_reference.list_ids(tables, call.batches, call.group.pooling)
     slot = call.group.forward
     assert slot is not None
     outputs, listing, verdicts = slot.launcher.run(tables, call.batches)

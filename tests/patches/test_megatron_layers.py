@@ -216,6 +216,29 @@ def test_that(failures, name):
     assert name not in failures, failures[name]
 
 
+def reuse_the_ids(rank, join):
+    megatron_gpt.enter(join)
+    import tuned_kernels as tk
+
+    gradients = []
+    for switch in (tk.disable, tk.enable):
+        switch()
+        job = Job(tensor=2)
+        gpt = megatron_gpt.make_gpt(job)
+        _model, layer = megatron_gpt.wrap(gpt, job), gpt.embedding.word_embeddings
+        ids, _, _ = megatron_gpt.batch(8, seed=0)
+        looked_up = layer(ids)
+        ids.zero_()
+        looked_up.sum().backward()
+        gradients.append(layer.weight.main_grad.tolist())
+    return gradients
+
+
+def test_a_sharded_embedding_lets_its_ids_be_overwritten_before_the_backward():
+    for stock, ours in run_ranks(reuse_the_ids, 2, on_cpu=True):
+        assert ours == stock
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_seam_that_has_moved_is_named_and_the_rest_still_apply(tmp_path, strict):
     (installed,) = importlib.util.find_spec("megatron").submodule_search_locations

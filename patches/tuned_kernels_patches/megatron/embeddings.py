@@ -48,7 +48,9 @@ def vocab_parallel(original: Forward) -> Forward:
 
         def look_up(rows: Tensor) -> Tensor | None:
             if main_grad.suits(input_, weight) and (rows.shape, rows.dtype) == (input_.shape, input_.dtype):
-                return main_grad.look_up(weight, rows, input_, self.vocab_start_index)
+                # For a shard Megatron saves a copy, so its caller may write to `input_` before the backward.
+                ids = rows if len(weight) == self.num_embeddings else input_.clone()
+                return main_grad.look_up(weight, rows, ids, self.vocab_start_index)
             return embeddings.serve(rows, weight, embeddings.NO_PADDING, None, routed=True)
 
         table: Any = weight.as_subclass(_Table)

@@ -184,6 +184,17 @@ def autograd_grad_gets_the_gradient_and_leaves_main_grad_alone(tk):
 
 
 @case
+def in_deterministic_mode_a_negative_id_counts_from_the_end(tk):
+    _model, layer, ids, upstream = make_embedding(deterministic_mode=True)
+    for turn in (1, 2):
+        looked_up = layer(ids - VOCABULARY)
+        looked_up.backward(upstream)
+        assert torch.equal(looked_up, layer.weight[ids])
+        assert_rounded(layer.weight.main_grad, turn * exact_embedding_grad(ids, upstream, VOCABULARY))
+        layer.weight.register_hook(lambda grad: grad)  # the second gradient is a dense one
+
+
+@case
 def without_megatrons_ddp_the_gradient_is_dense(tk):
     layer = megatron_gpt.make_gpt(Job()).embedding.word_embeddings
     ids, upstream = torch.randint(VOCABULARY, (3, 40), device=DEVICE), randn(3, 40, 16, grad=False)

@@ -29,7 +29,8 @@ class _Table(Tensor):
         if function is F.embedding and kwargs == _PLAIN_LOOK_UP:
             result = args[1].look_up(args[0])
         elif function is Tensor.__getitem__ and isinstance(args[1], Tensor):  # as deterministic mode writes it
-            result = args[0].look_up(args[1])
+            table, rows = args
+            result = table.look_up(rows.where(rows >= 0, rows + len(table)))  # a negative index counts from the end
         if result is None:
             result = super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
         return result.as_subclass(Tensor) if isinstance(result, cls) else result

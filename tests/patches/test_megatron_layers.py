@@ -184,6 +184,14 @@ def autograd_grad_gets_the_gradient_and_leaves_main_grad_alone(tk):
 
 
 @case
+def a_gradient_from_autograd_grad_can_be_differentiated(tk):
+    _model, layer, ids, upstream = make_embedding()
+    (grad,) = torch.autograd.grad(layer(ids), layer.weight, upstream.requires_grad_(), create_graph=True)
+    probe = torch.randn_like(grad)
+    torch.testing.assert_close(torch.autograd.grad(grad, upstream, probe)[0], probe[ids])
+
+
+@case
 def in_deterministic_mode_a_negative_id_counts_from_the_end(tk):
     _model, layer, ids, upstream = make_embedding(deterministic_mode=True)
     for turn in (1, 2):

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels import ops, torch_internals
+from tuned_kernels.launchers import reference
 from tuned_kernels.ops import support
+from tuned_kernels.ops.embeddings import NO_PADDING
 
 
 def suits(ids: Tensor, weight: Any) -> bool:
@@ -39,11 +41,17 @@ class _LookUp(torch.autograd.Function):
         (ids,) = ctx.saved_tensors
         weight, accumulator = ctx.weight, ctx.next_functions[0][0]
         if not torch_internals.will_accumulate(accumulator):
-            dense = torch.zeros_like(weight, dtype=torch.float32)
-            return ops.embedding_backward_(dense, ids, grad, vocab_start=ctx.vocab_start), None, None, None
+            return _dense_gradient(weight, ids, grad, ctx.vocab_start), None, None, None
         ops.embedding_backward_(weight.main_grad, ids, grad, vocab_start=ctx.vocab_start)
         _stand_in_for_gradient(weight, accumulator)
         return None, None, None, None
+
+
+def _dense_gradient(weight: Tensor, ids: Tensor, grad: Tensor, vocab_start: int) -> Tensor:
+    if reason := support.backward_obstacle(grad):
+        support.leave_to_torch("embedding_backward_", reason)
+        return reference.embedding_sums(ids, grad, len(weight), vocab_start, NO_PADDING)
+    return ops.embedding_backward_(torch.zeros_like(weight, dtype=torch.float32), ids, grad, vocab_start=vocab_start)
 
 
 def _stand_in_for_gradient(weight: Tensor, accumulator: Any) -> None:

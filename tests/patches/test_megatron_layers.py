@@ -6,6 +6,7 @@ import shutil
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -200,6 +201,24 @@ def in_deterministic_mode_a_negative_id_counts_from_the_end(tk):
         assert torch.equal(looked_up, layer.weight[ids])
         assert_rounded(layer.weight.main_grad, turn * exact_embedding_grad(ids, upstream, VOCABULARY))
         layer.weight.register_hook(lambda grad: grad)  # the second gradient is a dense one
+
+
+@case
+def a_position_table_follows_a_padding_idx_that_is_set_later(tk):
+    job = Job(positions="learned_absolute")
+    gpt = megatron_gpt.make_gpt(job)
+    _model, table = megatron_gpt.wrap(gpt, job), gpt.embedding.position_embeddings
+    table.padding_idx = 1
+    table(torch.arange(3, device=DEVICE)).sum().backward()
+    assert table.weight.main_grad[:3, 0].tolist() == [1, 0, 1]
+
+
+@case
+def a_small_dense_gradient_of_a_position_table_is_left_to_pytorch(tk):
+    table = megatron_gpt.make_gpt(Job(positions="learned_absolute")).embedding.position_embeddings
+    with mock.patch("tuned_kernels.tuning.tuner.Tuner.routes", return_value=True):
+        table(torch.arange(3, device=DEVICE))
+    assert tk.report().calls["embedding"] == {"triton": 0, "torch": 1}
 
 
 @case

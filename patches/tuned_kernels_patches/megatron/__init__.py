@@ -18,7 +18,7 @@ def register() -> None:
 
 
 def _register_core(core: ModuleType) -> None:
-    # Not earlier: they subclass `tuned_kernels.nn`, whose own import may be what turned the plugin on.
+    # Not earlier: the norms subclass `tuned_kernels.nn`, whose own import may be what turned the plugin on.
     from tuned_kernels_patches.megatron import embeddings, norms
 
     def has(module: str) -> bool:

@@ -1,6 +1,7 @@
 """Megatron's word, position and token-type tables."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tuned_kernels import nn
-from tuned_kernels.ops import embeddings, support
-from tuned_kernels.ops.forwards import Forward
+from tuned_kernels.ops import embeddings, layers, support
+from tuned_kernels.ops.forwards import Forward, trying_first
 from tuned_kernels.tuning.tuner import current
 from tuned_kernels_patches.megatron import main_grad
 
@@ -71,11 +71,14 @@ def _obstacle(layer: Any, ids: Tensor) -> str | None:
     return support.obstacle(ids, layer.weight)
 
 
-class Embedding(nn.Embedding):
-    def forward(self, input: Tensor) -> Any:
-        if main_grad.suits(input, self.weight):
-            return main_grad.look_up(self.weight, input, input, 0)
-        return super().forward(input)
+def _serial_look_up(layer: torch.nn.Embedding, ids: Tensor) -> Tensor | None:
+    if layer.padding_idx is None and not support.look_up_obstacle(layer) and main_grad.suits(ids, layer.weight):
+        return main_grad.look_up(layer.weight, ids, ids, 0)
+    return layers.embedding(layer, ids)
+
+
+class Embedding(torch.nn.Embedding):
+    forward = trying_first(_serial_look_up)(inspect.unwrap(torch.nn.Embedding.forward))
 
 
 def building_serial_tables(original: Callable[..., None]) -> Callable[..., None]:
@@ -85,9 +88,7 @@ def building_serial_tables(original: Callable[..., None]) -> Callable[..., None]
     def __init__(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         for table in self.children():
-            if type(table) is torch.nn.Embedding and all(
-                getattr(table, name) == value for name, value in _PLAIN_LOOK_UP.items()
-            ):
+            if type(table) is torch.nn.Embedding:
                 table.__class__ = Embedding
 
     return __init__

@@ -112,6 +112,7 @@ def by_dtype(self, x):
         (lambda self, x: self.weight * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps).detach(), "detach"),
         (lambda self, x: plain(self, x).clamp(-1e4, 1e4), "clamp"),
         (lambda self, x: F.dropout(plain(self, x), 0.0), "dropout"),
+        (lambda self, x: plain(self, x).squeeze(1), "squeeze"),  # which does nothing until a sample has one token
         (by_shape, "branches on its input's shape"),
         (by_value, "gt"),
         (by_dtype, "depend on the dtype"),
@@ -126,6 +127,21 @@ def test_a_look_alike_runs_its_own_forward_and_the_report_says_why(forward, reas
     else:
         torch.testing.assert_close(result(swapped, x), result(stock, x), rtol=0, atol=0)
     assert (kernel_calls(), reason.partition("|")[0] in reasons()) == (0, True), reasons()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.weight * unit(x, 1e-4 if torch.is_autocast_enabled(DEVICE) else 1e-6),
+        lambda self, x: plain(self, x) * (2 if torch.is_autocast_enabled(DEVICE) else 1),
+    ],
+    ids=["eps", "scale"],
+)
+def test_a_formula_that_autocast_changes_runs_its_own_forward_there(forward):
+    (stock, swapped), x = pair(forward), randn(2, WIDTH) / 100
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert torch.equal(swapped(x), stock(x))
+    assert (kernel_calls(), "depend on autocast" in reasons()) == (0, True)
 
 
 def communicates(self, x):

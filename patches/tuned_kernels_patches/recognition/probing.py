@@ -76,11 +76,16 @@ class _Probe:
         y, again = self._call(narrow)
         if again.numbers != watch.numbers:
             raise Declined("its constants depend on the dtype")
-        self._check(formula, narrow, y, max(4 * torch.finfo(each).eps for each in (*self._dtypes.values(), y.dtype)))
+        self._check(formula, narrow, y, self._rounding(y))
         if autocast:
             with torch.autocast(device.type, autocast), torch.no_grad():
-                y, _ = self._call({name: each.to(device) for name, each in narrow.items()})
+                y, again = self._call({name: each.to(device) for name, each in narrow.items()})
+            if again.numbers != watch.numbers or not _close(y.cpu(), _exact(formula, narrow), self._rounding(y)):
+                raise Declined("its values depend on autocast")
         return replace(formula, out_dtype=y.dtype, keeps_order=self._keeps_order(narrow))
+
+    def _rounding(self, y: Tensor) -> float:
+        return max(_TOLERANCE, *(4 * torch.finfo(each).eps for each in (*self._dtypes.values(), y.dtype)))
 
     def _draw(self, dtypes: Mapping[str, torch.dtype], scales: tuple[int, ...] | list[int]) -> Operands:
         operands = {name: self._normal(self._shape if name in (X, GATE) else self._shape[-1:]) for name in dtypes}
@@ -116,7 +121,6 @@ class _Probe:
                     yield Formula(form._replace(zero_centered=True), weight, bias, eps)
 
     def _check(self, formula: Formula, operands: Operands, y: Tensor, tolerance: float) -> None:
-        tolerance = max(tolerance, _TOLERANCE)
         wide = {name: each.detach().double().requires_grad_() for name, each in operands.items()}
         exact, upstream = _exact(formula, wide), self._normal(self._shape).to(y.dtype)
         with torch.no_grad():

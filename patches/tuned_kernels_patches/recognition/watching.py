@@ -9,7 +9,7 @@ _REDUCTIONS = {"mean", "sum", "var", "std", "var_mean", "norm", "linalg_norm", "
 _ALLOWED = _REDUCTIONS | {
     *("dtype", "shape", "size", "ndim", "dim", "is_floating_point"),
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"),
-    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "expand_as"),
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "unsqueeze", "expand_as"),
     *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "neg", "reciprocal"),
     *("pow", "square", "sqrt", "rsqrt", "silu", "sigmoid", "layer_norm"),
 }

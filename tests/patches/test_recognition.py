@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed import all_reduce, is_initialized
 from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as tk
@@ -148,6 +149,11 @@ def communicates(self, x):
     dist.all_reduce(x)
 
 
+def communicates_later(self, x):
+    if is_initialized():
+        all_reduce(x)
+
+
 def counts(self, x):
     self.calls += 1
 
@@ -157,7 +163,13 @@ def prints(self, x):
 
 
 @pytest.mark.parametrize(
-    ("forward", "reason"), [(communicates, "communicates"), (counts, "changes its module"), (prints, "uses print")]
+    ("forward", "reason"),
+    [
+        (communicates, "communicates"),
+        (communicates_later, "communicates"),
+        (counts, "changes its module"),
+        (prints, "uses print"),
+    ],
 )
 def test_a_forward_with_an_effect_is_declined_without_being_run(forward, reason):
     with pytest.raises(Declined, match=reason):
@@ -210,6 +222,14 @@ def test_a_subclass_that_overrides_a_helper_is_probed_for_itself():
     x = randn(2, WIDTH)
     torch.testing.assert_close([kind().to(DEVICE)(x) for kind in kinds], [plain(layer, x), layer.weight * x * 2])
     assert kernel_calls() == 1
+
+
+def test_a_subclass_with_a_list_among_its_attributes_runs_the_stock_forward():
+    layers = pair(lambda self, x: self.weight * unit(x, self.eps, self.axes))
+    stock, swapped = (type("Sub", (type(layer),), {"axes": [-2, -1]})().to(DEVICE) for layer in layers)
+    x = randn(2, WIDTH)
+    assert torch.equal(swapped(x), stock(x))
+    assert "uses a list" in reasons()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -37,11 +37,13 @@ def names_used(function: Any, owner: type | None) -> set[str]:
     waiting, seen = [function], set()
     while waiting:
         function = waiting.pop()
+        if not callable(function):
+            raise Declined(f"it uses a {type(function).__name__}, which is not plain PyTorch")
+        if not isinstance(function, FunctionType) or _home(function) == "torch":
+            raise Declined("it is compiled, or wrapped by another library")
         if function in seen:
             continue
         seen.add(function)
-        if not isinstance(function, FunctionType) or _home(function) == "torch":
-            raise Declined("it is compiled, or wrapped by another library")
         outside = [cell.cell_contents for cell in function.__closure__ or ()]
         for code in _codes(function.__code__):
             names.update(
@@ -54,6 +56,8 @@ def names_used(function: Any, owner: type | None) -> set[str]:
                     outside.append(_look_up(function, instruction.argval))
         for name in sorted(names & _REFUSED_NAMES.keys()):
             raise Declined(f"it {_REFUSED_NAMES[name]}")
+        if any(map(_is_distributed, outside)):
+            raise Declined("it communicates")
         waiting += [value for value in outside if not _is_harmless(value)] + _methods(owner, names)
     return names
 
@@ -62,11 +66,14 @@ def _look_up(function: FunctionType, name: str) -> Any:
     value = function.__globals__.get(name, getattr(builtins, name, None))
     if any(value is each for each in _PURE_BUILTINS):
         return None
-    if isinstance(value, ModuleType) and value.__name__.startswith("torch.distributed"):
-        raise Declined("it communicates")
     if not (_is_harmless(value) or isinstance(value, FunctionType)):
         raise Declined(f"it uses {name}, which is not plain PyTorch")
     return value
+
+
+def _is_distributed(value: Any) -> bool:
+    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return str(home).startswith("torch.distributed")
 
 
 def _is_harmless(value: Any) -> bool:

@@ -15,12 +15,8 @@ _watched: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 def every_layer() -> list[torch.nn.Module]:
-    kinds: set[type] = set()
-    newest: set[type] = {torch.nn.Module}
-    while newest:
-        kinds |= newest
-        newest = set().union(*map(type.__subclasses__, newest)) - kinds
-    return [each for each in gc.get_objects() if type(each) in kinds and "_modules" in vars(each)]
+    """Not by `isinstance`, which asks each object for its `__class__`, and a proxy may raise."""
+    return [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module) and "_modules" in vars(each)]
 
 
 def watch(model: torch.nn.Module) -> None:
@@ -31,7 +27,7 @@ def watch(model: torch.nn.Module) -> None:
 def follow_class(layer: torch.nn.Module) -> None:
     """A hook keeps the forward that it found, patched or stock. Give it the one that the class has now."""
     name, own = _own_forward(layer)
-    if isinstance(own, MethodType) and own.__self__ is layer:
+    if isinstance(own, MethodType) and own.__self__ is layer and _class_forward(layer):
         current = type(layer).forward
         if own.__func__ is _wrapped(current) or _wrapped(own.__func__) in (current, _wrapped(current) or current):
             vars(layer)[name] = MethodType(current, layer)
@@ -44,7 +40,7 @@ def kept_forwards(patched: set[Any]) -> list[dict[str, str]]:
     kept: Counter[tuple[type, str]] = Counter()
     for layer in {each for model in list(_watched) for each in model.modules()}:
         own = _own_forward(layer)[1]
-        if own and type(layer).forward in patched and getattr(own, "__func__", None) is not type(layer).forward:
+        if own and (current := _class_forward(layer)) in patched and getattr(own, "__func__", None) is not current:
             kept[type(layer), str(getattr(inspect.unwrap(own), "__module__", "another library"))] += 1
     return [
         {
@@ -55,6 +51,11 @@ def kept_forwards(patched: set[Any]) -> list[dict[str, str]]:
         }
         for (kind, home), count in kept.items()
     ]
+
+
+def _class_forward(layer: torch.nn.Module) -> Any:
+    """None for a scripted layer, whose class raises when asked."""
+    return getattr(type(layer), "forward", None)
 
 
 def _own_forward(layer: torch.nn.Module) -> tuple[str, Any]:

@@ -206,6 +206,18 @@ def test_an_instance_keeps_another_librarys_forward_and_the_report_says_so(ids):
     assert kernel_calls()["rms_norm"] == 4
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_layer_or_an_unhashable_class_in_the_process_stops_nothing():
+    class Unhashable(type):
+        __hash__ = None
+
+    strangers = [Unhashable("Stranger", (), {})(), torch.jit.script(torch.nn.Linear(2, 2))]
+    strangers[1](torch.ones(2))  # from here on it holds a forward of its own
+    tiny_qwen3()
+    tk.enable()
+    assert tk.report().warnings == []
+
+
 REMOTE_CODE = """
     import torch
     from transformers import PretrainedConfig, PreTrainedModel

@@ -1,6 +1,7 @@
 """Importing this module registers the patches that teach the frameworks our flags, and our keys in their files."""
 
 import argparse
+import contextlib
 import functools
 import os
 import sys
@@ -57,11 +58,12 @@ def accelerate_config(original: Function) -> Function:
 
     @functools.wraps(original)
     def load_config_from_file(config_file: str | None) -> Any:
+        with contextlib.suppress(Exception):  # a file that it takes has no key of ours, and is not ours to judge
+            return original(config_file)
         path = Path(config_file or sys.modules[original.__module__].default_config_file)
         file = _read(path)
-        if not any(map(settings.is_block_key, file)):
-            return original(config_file)
-        _hand_down(path)
+        if any(map(settings.is_block_key, file)):
+            _hand_down(path)
         with tempfile.NamedTemporaryFile("w", suffix=".yaml") as copy:
             yaml.safe_dump({name: value for name, value in file.items() if not settings.is_block_key(name)}, copy)
             copy.flush()

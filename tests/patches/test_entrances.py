@@ -34,6 +34,7 @@ def workers_settings(path, **variables):
         (HEAD + b"tuned_kernels:\n", Settings()),
         (HEAD + b"use_tuned_kernels: false\ntuned_kernels:\n  strict: true\n", None),
         (HEAD, None),
+        (HEAD + b"num_processes: 1\n", None),  # Accelerate takes a key twice, and the file is none of ours
     ],
 )
 def test_a_file_as_people_save_it_gives_the_clean_settings_and_is_not_rewritten(content, expected, tmp_path):
@@ -55,9 +56,10 @@ def test_a_variable_beats_the_block(tmp_path):
         (b"tuned_kernels: true", "the switch alone is use_tuned_kernels: true"),
         (b"use_tuned_kernels: maybe", "it takes true or false"),
         (b"tuned_kernels:\nwarmup_steps: 5", "accelerate.yaml had unknown keys .*warmup_steps"),
+        (b"use_tuned_kernel: true", "accelerate.yaml had unknown keys .*use_tuned_kernel'"),
         (b"tuned_kernels:\n  config: nowhere.yaml", "nowhere.yaml cannot be read"),
         (b"tuned_kernels: [", "accelerate.yaml cannot be read"),
-        pytest.param(b"#" * 2**20, "over 1 MiB", id="large"),
+        pytest.param(b"use_tuned_kernels: true\n" + b"#" * 2**20, "over 1 MiB", id="large"),
         (None, "accelerate.yaml cannot be read.*No such file"),
     ],
 )

@@ -54,6 +54,10 @@ def autotuned_source(autotuner: Any) -> tuple[str, bytes, list[str]]:
     return f"{function.__module__}.{function.__qualname__}", function.__code__.co_code, list(autotuner.keys)
 
 
+def has_launched(autotuner: Any) -> bool:
+    return hasattr(autotuner, "best_config")
+
+
 def allowed_configs(autotuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """What the kernel's own pruning leaves for this call."""
     twin = copy.copy(autotuner)  # another thread's launch would clear the arguments

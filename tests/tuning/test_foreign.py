@@ -213,16 +213,16 @@ def beside_fla(rank, join, enabled_first):
         tk.enable()
     from fla.ops.utils import cache
 
-    library = warmed_up(10, autotune=cache.fla_cache_autotune)
     cache.FLA_CACHE_MODE = cache.FlaCacheMode.STRICT
     from_file = {"kwargs": {"block": 128}, "num_warps": 4, "num_stages": 3, "num_ctas": 1}
     cache.load_cached_config = lambda name, key: from_file if key.autotune_key[0] == 70 else None
-    return library(100), library(70), library.timed
+    libraries = [warmed_up(*counts, autotune=cache.fla_cache_autotune) for counts in ([10, 70], [10], [])]
+    return [(library(70), library(100), library.timed) for library in libraries]
 
 
 @pytest.mark.parametrize("enabled_first", [False, True])
 def test_flas_autotuner_is_frozen_and_its_config_files_win(enabled_first):
-    assert run_ranks(beside_fla, 1, enabled_first) == [(32, 128, [])]
+    assert run_ranks(beside_fla, 1, enabled_first) == [[(128, 32, [])] * 3]
 
 
 def beside_megatron(rank, join, enabled_first):

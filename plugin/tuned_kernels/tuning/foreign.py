@@ -52,7 +52,7 @@ class _Guest:
 
     kernel: ForeignKernel
     cache: _Cache
-    met: set[Any]  # the keys that it has launched
+    met: set[Any]  # the keys whose config was timed or borrowed here, and not pinned by another library
     unproven: set[Any] = field(default_factory=set)  # those in its cache whose config this process has not timed
     agreed: object = None  # the outcome that its cache has been brought in line with
 
@@ -122,17 +122,18 @@ def _admit(tuner: Tuner, autotuner: Any) -> _Guest:
     source = hashlib.sha256(repr((name, code, names, sorted(map(as_text, autotuner.configs)))).encode())
     kernel = ForeignKernel(name, Platform(devices.current_name(), triton.__version__, source.hexdigest()[:16]))
     autotuner.cache = _Cache(autotuner.cache)
-    if tuner.foreign_agreed is None:  # it may have tuned before the plugin was on
-        earlier = {as_key(key): as_text(config) for key, config in autotuner.cache.items()}
-        tuner.foreign.setdefault(kernel, {}).update(earlier)
-    return _Guest(kernel, autotuner.cache, set(autotuner.cache))
+    # It may have tuned before the plugin was on. Before its first launch, its cache holds only what others have pinned.
+    earlier = dict(autotuner.cache) if triton_internals.has_launched(autotuner) else {}
+    if tuner.foreign_agreed is None:
+        tuner.foreign.setdefault(kernel, {}).update({as_key(key): as_text(each) for key, each in earlier.items()})
+    return _Guest(kernel, autotuner.cache, set(earlier))
 
 
 def _fall_in_line(tuner: Tuner, guest: _Guest) -> None:
     """After a freeze, drop what this rank chose for itself."""
     agreed = tuner.foreign.get(guest.kernel, {})
     for key, config in list(guest.cache.items()):
-        if agreed.get(as_key(key)) != as_text(config):
+        if key in guest.met and agreed.get(as_key(key)) != as_text(config):
             guest.cache.pop(key, None)
     guest.agreed = tuner.foreign_agreed
 
@@ -189,12 +190,12 @@ class _NewKey:
         return True
 
     def _time(self, launch: Callable[[], Any]) -> Any:
+        self.guest.met.add(self.key)
         began = time.monotonic()
         try:
             result = launch()
         finally:
             self.tuner.foreign_s += time.monotonic() - began
-        self.guest.met.add(self.key)
         if winner := self.guest.cache.get(self.key):
             self.tuner.foreign[self.guest.kernel][as_key(self.key)] = as_text(winner)
         return result

@@ -17,8 +17,9 @@ from triton.runtime.errors import OutOfResources
 import tuned_kernels as tk
 from autotuned import Library
 from processes import run_python, run_ranks
-from tuned_kernels.tuning import exchange, foreign_choices
+from tuned_kernels.tuning import decision, exchange, foreign_choices
 from tuned_kernels.tuning.families import Platform
+from tuned_kernels.tuning.tuner import current
 
 
 def by_size(count):
@@ -293,3 +294,12 @@ def test_a_message_holds_no_more_than_a_store_can():
     kernel = foreign_choices.ForeignKernel("k" * 5000, Platform("device", "triton", "source"))
     kept = exchange.fitting([foreign_choices.ForeignChoice(kernel, (count,), "") for count in range(4000)])
     assert 2**21 < len(msgspec.json.encode(kept)) < 2**22
+
+
+def test_a_kernel_with_very_many_keys_crowds_out_neither_another_kernel_nor_rank_0():
+    busy, quiet = (foreign_choices.ForeignKernel(name * 5000, Platform("", "", "")) for name in "bq")
+    posts = [exchange.Post([], {}, [foreign_choices.ForeignChoice(busy, (rank,), "")]) for rank in range(1024)]
+    posts[-1].foreign.append(foreign_choices.ForeignChoice(quiet, (), ""))
+    outcome = decision.decide(current(), posts, 0)
+    assert {*posts[0].foreign, posts[-1].foreign[-1]} < set(outcome.foreign)
+    assert "do not fit" in outcome.warnings[0]

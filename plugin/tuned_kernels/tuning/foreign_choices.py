@@ -39,7 +39,9 @@ def grouped(choices: Iterable[ForeignChoice]) -> Choices:
 
 
 def listed(choices: Choices) -> list[ForeignChoice]:
-    return [ForeignChoice(kernel, *each) for kernel, known in list(choices.items()) for each in list(known.items())]
+    """The kernels take turns, so that a list that is cut short leaves each its earliest keys."""
+    rows = [[ForeignChoice(kernel, *each) for each in list(known.items())] for kernel, known in list(choices.items())]
+    return [each for turn in itertools.zip_longest(*rows) for each in turn if each]
 
 
 def as_text(value: Any) -> str:

@@ -6,10 +6,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import platformdirs
 import pytest
 import torch
 
 import tuned_kernels as tk
+from autotuned import Library
 from helpers import h100, limit_candidates, randn, rig_timings
 from processes import KILLED, run_ranks
 from tuned_kernels.launchers.keys import Norm, NormForwardKey
@@ -56,6 +58,17 @@ def test_none_writes_no_file(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert job(table="none")[1].tunings == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_a_user_with_no_home_folder_trains_with_one_warning(path, monkeypatch):
+    def homeless(name):
+        raise RuntimeError("could not determine the home directory")
+
+    monkeypatch.setattr(platformdirs, "user_cache_path", homeless)
+    tk.enable()
+    assert Library()(10) == 32
+    _, report = job()
+    assert (report.tunings, ["no home folder" in each for each in report.warnings]) == (1, [True])
 
 
 def test_a_table_of_format_1_is_kept_whole_and_other_platforms_entries_are_not_used(path):

@@ -49,7 +49,7 @@ def run(model: Path | None, widths: Sequence[int], dtypes: Sequence[str], flags:
 def _table_path(flags: Mapping[str, str]) -> Path:
     path = table.location(settings.load({}, flags, os.environ, "--"))
     if path is None:
-        raise CommandError("the setting table is none, so the tunings would be lost: name a file with --table")
+        raise CommandError("there is no file for the table, so the tunings would be lost: name one with --table")
     if reason := files.obstacle(path, is_folder=False):
         raise CommandError(f"the table cannot be kept at {path}: {reason}")
     return path

@@ -39,6 +39,8 @@ def decide(tuner: Tuner, posts: list[Post | None], budget_s: float) -> Outcome:
         found = {key: tuner.config_for(key, device) for key in keys if device}
     else:
         path = table.location(tuner.settings)
+        if (keys or foreign) and not (path or tuner.settings.table):
+            tuner.journal.warn("there is no home folder for the table, so the next run tunes again: set table")
         saved = tuner.read_table(path, device) if keys or foreign else table.Table()
         found = {key: saved.configs[key] for key in keys if saved and key in saved.configs}
         missing = [key for key in keys if key not in found]

@@ -48,9 +48,13 @@ class _File(_Header):
 
 
 def location(settings: Settings) -> Path | None:
-    if settings.table is None:
+    """None if no file is wanted, or the default one has no place."""
+    if settings.table is not None:
+        return None if settings.table == NO_FILE else Path(settings.table)
+    try:
         return platformdirs.user_cache_path("tuned-kernels") / "table.json"
-    return None if settings.table == NO_FILE else Path(settings.table)
+    except RuntimeError:  # a container's user may have no home folder
+        return None
 
 
 def read(path: Path, device: Device | None) -> Table:

@@ -70,7 +70,7 @@ def read(path: Path, device: Device | None) -> Table:
                 if entry.config not in families.candidates(entry.key, device):
                     raise TableError(f"entry {number} holds a config that its key cannot run with")
                 found.configs[entry.key] = entry.config
-        except (ValueError, ArithmeticError, AttributeError) as error:
+        except (msgspec.ValidationError, ValueError, ArithmeticError, AttributeError) as error:
             raise TableError(f"entry {number} is not valid: {error}") from None
     return found
 

@@ -1,7 +1,9 @@
 """Read the small files that people type, and write files that no reader meets half done."""
 
+import contextlib
 import json
 import os
+import shutil
 import tomllib
 import uuid
 from pathlib import Path
@@ -67,6 +69,8 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        with contextlib.suppress(OSError):  # there may be no old file, or no modes on this file system
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -112,6 +112,13 @@ def entries(widths):
     return {key: families.candidates(key, h100())[-1] for key in keys}
 
 
+def test_a_write_keeps_the_permissions_of_a_shared_table(path):
+    table.add(path, h100(), entries([8]))
+    path.chmod(0o660)
+    table.add(path, h100(), entries([9]))
+    assert path.stat().st_mode & 0o777 == 0o660
+
+
 def write_one_by_one(rank, join, path):
     join()
     with ThreadPoolExecutor(2) as pool:

@@ -4,6 +4,7 @@ import importlib
 import sys
 
 import pytest
+import torch
 
 import tuned_kernels as tk
 from helpers import assert_rounded, exact_norm, kernel_names, limit_candidates, randn, record_launches
@@ -39,6 +40,18 @@ def test_flas_layer_and_function_run_our_kernels_at_any_token_count(enabled_firs
     [(report, kernels)] = run_ranks(use_fla, 1, enabled_first)
     assert (report.calls["l2_norm"], kernels) == ({"triton": 6, "torch": 0}, {"norm_forward", "norm_backward"})
     assert (report.misses, report.compiles_after_freeze, report.warnings) == (0, 0, [])
+
+
+def transpose_for_fla(rank, join):
+    tk.enable()
+    from fla.modules import L2Norm
+
+    x = randn(2, 5, 3, 16).transpose(1, 2)
+    return [layer(x).is_contiguous() for layer in (L2Norm(), torch.compile(L2Norm(), backend="eager", fullgraph=True))]
+
+
+def test_the_result_is_contiguous_as_flas_is_also_when_compiled():
+    assert run_ranks(transpose_for_fla, 1) == [[True, True]]
 
 
 def use_mindspeed(rank, join, folder, parameters):

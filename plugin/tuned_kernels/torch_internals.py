@@ -126,7 +126,7 @@ def has_scaled(scaler: torch.amp.GradScaler) -> bool:
     return getattr(scaler, "_scale", None) is not None  # which its first `scale` sets
 
 
-def is_under_fsdp(module: torch.nn.Module) -> bool:
+def is_under_fsdp(module: object) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 

@@ -1,5 +1,6 @@
 """Set-ups in which a fused optimizer would train wrongly."""
 
+import copy
 import gc
 import importlib.util
 
@@ -33,16 +34,14 @@ def changed_rows(model, step):
 
 def train_wrapped(rank, join):
     join()
+    hidden = DistributedDataParallel(Model("sgd"))
+    gc.freeze()
     fused = DistributedDataParallel(Model("sgd"))
-    for call in (fused, fused.module):
+    for call in (fused.module, fused, hidden):
         with pytest.raises(RuntimeError, match=r"replicated under DistributedDataParallel.*drift apart"):
             call(rank)
     with torch.no_grad():
         fused(rank)
-    hidden = DistributedDataParallel(Model("sgd"))
-    gc.freeze()
-    with pytest.raises(RuntimeError, match="replicated"):
-        hidden(rank)
     gc.unfreeze()
 
     def ignoring(*names):
@@ -96,10 +95,21 @@ def test_a_scaler_is_refused_before_any_update_while_it_is_on():
     assert changed_rows(model, lambda: model(2).backward()) == [2]
 
 
+@pytest.mark.parametrize("obtain", [lambda scaler: scaler, copy.deepcopy], ids=["built", "copied"])
+def test_a_scaler_that_comes_later_is_refused_as_another_reference_to_its_class_goes(obtain):
+    model, references = Model("sgd").to(DEVICE), [torch.amp.GradScaler]
+    model(1).backward()
+    references.clear()
+    scaler = obtain(torch.amp.GradScaler(DEVICE))
+    with pytest.raises(RuntimeError, match="GradScaler on"):
+        scaler.scale(model(1)).backward()
+    del scaler
+
+
 def test_the_heap_is_not_searched_at_every_step(monkeypatch):
     model = Model("sgd").to(DEVICE)
     model(1).backward()
-    monkeypatch.setattr(gc, "get_referrers", None)
+    monkeypatch.setattr(gc, "get_objects", None)
     assert changed_rows(model, lambda: model(2).backward()) == [2]
 
 

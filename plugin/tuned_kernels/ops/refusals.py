@@ -1,7 +1,7 @@
 """The set-ups in which a fused optimizer would train wrongly, with no sign of it."""
 
+import functools
 import gc
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,32 +16,38 @@ _INSTEAD = "or pass optimizer=None for ordinary gradients"
 
 
 class _Instances:
-    """The live instances of a class and its subclasses, found without changing the class.
+    """The live instances of a class and its subclasses, which keep no list of them.
 
-    The search walks the heap, so it is repeated only when there may be a new one: each holds a reference to its class.
-    It misses those that `gc.freeze` hid before they were found.
+    The first question searches the heap, and misses what `gc.freeze` has hidden. From then on the class notes each new
+    instance, so a process that never fuses an optimizer has its classes left alone.
     """
 
     def __init__(self, base: type) -> None:
         self._base = base
-        self._references: list[int] = []
-        self._found: list[weakref.ref[Any]] = []
+        self._found: weakref.WeakValueDictionary[int, Any] | None = None
 
     def any(self, guilty: Callable[[Any], bool]) -> bool:
-        if not any(map(guilty, self._live())):
+        found = self._search() if self._found is None else self._found
+        if not any(map(guilty, list(found.values()))):
             return False
         gc.collect()  # it may be garbage
-        return any(map(guilty, self._live()))
+        return any(map(guilty, list(found.values())))
 
-    def _live(self) -> list[Any]:
-        classes = [self._base]
-        for each in classes:
-            classes += each.__subclasses__()
-        references = list(map(sys.getrefcount, classes))
-        if references != self._references or any(found() is None for found in self._found):
-            self._references = references
-            self._found = [weakref.ref(each) for each in gc.get_referrers(*classes) if type(each) in classes]
-        return [instance for found in self._found if (instance := found()) is not None]
+    def _search(self) -> weakref.WeakValueDictionary[int, Any]:
+        found = self._found = weakref.WeakValueDictionary()
+
+        def noting(original: Callable[..., None]) -> Callable[..., None]:
+            @functools.wraps(original)
+            def method(self: Any, *args: Any, **kwargs: Any) -> None:
+                original(self, *args, **kwargs)
+                found[id(self)] = self
+
+            return method
+
+        for name in ("__init__", "__setstate__"):
+            setattr(self._base, name, noting(getattr(self._base, name)))
+        found.update({id(each): each for each in gc.get_objects() if issubclass(type(each), self._base)})
+        return found
 
 
 _scalers = _Instances(torch.amp.GradScaler)
@@ -76,7 +82,7 @@ def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
 def _under_ddp(tensors: Sequence[Tensor]) -> bool:
     if any(hasattr(tensor, "main_grad") for tensor in tensors):  # the mark of Megatron's wrapper
         return True
-    running = torch_internals.running_ddp()  # which `gc.freeze` cannot hide
+    running = torch_internals.running_ddp()  # which `gc.freeze` cannot have hidden
     if running is not None and _replicates(running, tensors):
         return True
     return _wrappers.any(lambda wrapper: _replicates(wrapper, tensors))

@@ -65,6 +65,16 @@ def test_a_full_graph_with_dynamic_token_counts_is_compiled_once_across_the_free
     assert any("torch.compile" in each["reason"] for each in tk.report().fallbacks)
 
 
+@pytest.mark.parametrize("mode", ["eager", "compiled", "float64", "meta"])
+def test_outputs_for_transposed_heads_can_be_viewed_whoever_computes_them(mode):
+    def flattened(x):
+        return [each.view(-1) for each in (ops.l2_norm(x), *ops.add_layer_norm(x, x), ops.gated_rms_norm(x, x))]
+
+    x = randn(2, 5, 3, 16).to({"float64": torch.float64, "meta": "meta"}.get(mode, DEVICE)).transpose(1, 2)
+    function = torch.compile(flattened, backend="aot_eager", fullgraph=True) if mode == "compiled" else flattened
+    assert [each.shape for each in function(x)] == [(480,)] * 4
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_recomputes_across_a_freeze_that_changes_the_configs(
     reentrant, operands, few_candidates, monkeypatch

@@ -10,11 +10,11 @@ from tuned_kernels.launchers.keys import Norm
 def norm_forward(
     norm: Norm, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor | None]:
-    """The output, and x + other after a fused add."""
+    """The output, and x + other after a fused add. Both are contiguous, as the kernel's are."""
     total = None
     if norm.fusion == "add":
         assert other is not None
-        x = total = x + other
+        x = total = (x + other).contiguous()
     exact = torch.float64 if "float64" in (*norm.row_dtypes, norm.weight, norm.bias) else torch.float32
     values = x.to(exact)
     if norm.fusion == "gate_before":
@@ -33,7 +33,7 @@ def norm_forward(
         values = values + bias.to(exact)
     if norm.fusion == "gate_after":
         values = values * _activate(norm, other, exact)
-    return values.to(getattr(torch, norm.y)), total
+    return values.to(getattr(torch, norm.y)).contiguous(), total
 
 
 def norm_moments(norm: Norm, x: Tensor, eps: float) -> Tensor | None:

@@ -125,3 +125,26 @@ def test_numpy_scalars_are_numbers_as_they_are_to_torch():
     ).sum().backward()
     assert layer.weight.grad[:, 0].tolist() == [0, 0, 2]
     assert not tk.report().fallbacks
+
+
+def test_a_rejected_call_does_not_send_an_equal_valid_one_to_pytorch(launches):
+    with pytest.raises(TypeError, match="group_size"):
+        ops.gated_rms_norm(randn(2, 8), randn(2, 8), group_size=4.0)
+    ops.gated_rms_norm(randn(2, 8), randn(2, 8), group_size=4)
+    assert len(launches) == 1
+
+
+def test_a_sparse_residual_goes_to_pytorch_after_a_dense_one_too():
+    x, residual = randn(2, 8).detach(), randn(2, 8).detach()
+    torch.testing.assert_close(ops.add_rms_norm(x, residual), ops.add_rms_norm(x, residual.to_sparse()))
+
+
+def test_the_parts_of_a_nested_residual_are_not_broadcast():
+    x, residual = (torch.nested.nested_tensor([randn(rows, 8) for rows in each]) for each in ((2, 3), (1, 1)))
+    with pytest.raises(ValueError, match=r"residual must have shape \(2, 8\)"):
+        ops.add_rms_norm(x, residual)
+
+
+def test_a_lazily_negated_input_keeps_its_sign():
+    x = torch.randn(4, 1, dtype=torch.complex64, device=DEVICE).conj().imag
+    assert_rounded(ops.rms_norm(x), exact_norm("rms_norm", x.double()))

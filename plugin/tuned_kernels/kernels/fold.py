@@ -36,6 +36,7 @@ def fold(
     for first_row in range(0, row_count, spec.tile_rows):
         rows = first_row + tl.arange(0, spec.tile_rows)[:, None].to(tl.int64)
         offsets = (plane * row_count + rows) * spec.stride + columns[None, :]
+        # The padding was never written. It is read for the sake of whole vectors, and its sums are not stored.
         sums += tl.load(partials + offsets, (rows < row_count) & (columns < spec.stride)[None, :], 0.0)
     total = tl.sum(sums, 0)
     if plane == 0:

@@ -85,7 +85,8 @@ class RowReader:
         if address and address % self._alignment == 0:  # autograd's tensors of zeros have no address
             if tensor.is_contiguous():
                 return tensor, self._dense
-            if not self._dense_only and (layout := strided_layout(tensor.shape, tensor.stride(), self._vector)):
+            in_place = not (self._dense_only or tensor.is_neg())  # as the imaginary part of a conjugate is
+            if in_place and (layout := strided_layout(tensor.shape, tensor.stride(), self._vector)):
                 return tensor, layout
         return tensor.clone(memory_format=torch.contiguous_format), self._dense
 

@@ -56,6 +56,9 @@ def check(form: Form, x: Any, other: Any, weight: Any, bias: Any, eps: Any, out_
         checks.same_device(name, checks.floating(name, other), "x", x)
         if not x.is_nested:
             checks.shape(name, other, x.shape, "that of x")
+        elif x.layout is torch.strided:
+            for part, own in zip(other.unbind(), x.unbind(), strict=False):
+                checks.shape(name, part, own.shape, "that of x, in each of its parts")
     checks.magnitude("eps", eps)
     checks.flag("zero_centered", form.zero_centered)
     if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype.is_floating_point):
@@ -120,7 +123,7 @@ def signature(
         x.shape[-1], x.dtype, x.device, x.layout, x.requires_grad,
         None if weight is None else (type(weight), weight.shape, weight.dtype, weight.device, weight.requires_grad),
         None if bias is None else (type(bias), bias.shape, bias.dtype, bias.device, bias.requires_grad),
-        None if other is None else (type(other), other.dtype, other.device, other.requires_grad),
+        None if other is None else (type(other), other.dtype, other.device, other.layout, other.requires_grad),
         other is None or other.shape == x.shape,
     )  # fmt: skip
 
@@ -138,6 +141,10 @@ def make_plan(
     """A plan for every call that differs from this one only in its rows, or the reason why there is none."""
     if reason := support.obstacle(x, other, weight, bias):
         return reason
+    try:
+        check(form, x, other, weight, bias, eps, out_dtype)
+    except (TypeError, ValueError) as error:
+        return str(error)  # not kept: 4.0 and 4 have one signature
     plan = _decide(tuner, form, x, other, weight, bias, eps, out_dtype)
     with contextlib.suppress(*UNSIGNABLE):
         tuner.plans[signature(form, x, other, weight, bias, eps, out_dtype)] = plan
@@ -154,15 +161,11 @@ def _decide(
     eps: float,
     out_dtype: torch.dtype | None,
 ) -> Plan | str:
-    try:
-        check(form, x, other, weight, bias, eps, out_dtype)
-    except (TypeError, ValueError) as error:
-        return str(error)
     operands = (x, other, weight, bias)
     if reason := support.unsupported(x.device, out_dtype, *(each.dtype for each in operands if each is not None)):
         return reason
     norm = describe(form, *operands, out_dtype)
-    if not (1 <= norm.width <= WIDEST_NORM and 1 <= norm.groups <= _MOST_GROUPS and x.shape[-1] < 2**27):
+    if not (1 <= norm.width <= WIDEST_NORM and 1 <= norm.groups <= _MOST_GROUPS and x.shape[-1] < 2**26):
         return f"kernels take 1 to {WIDEST_NORM} columns, in up to {_MOST_GROUPS} groups"
 
     where = device.describe(x.device)

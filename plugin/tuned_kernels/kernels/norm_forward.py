@@ -64,15 +64,6 @@ def _subtract_mean(values: tl.tuple, mean: tl.tensor, pieces: tl.tuple) -> tl.tu
 
 
 @triton.jit
-def _load_parameters(
-    weight: tl.tensor, bias: tl.tensor, pieces: tl.tuple, first: tl.tensor, spec: tl.constexpr
-) -> tl.tuple:
-    return load_vector(weight, first, pieces, spec.has_weight, 1.0, spec), load_vector(
-        bias, first, pieces, spec.has_bias, 0.0, spec
-    )
-
-
-@triton.jit
 def norm_forward(
     x: tl.tensor,
     other: tl.tensor,
@@ -99,9 +90,12 @@ def norm_forward(
     rows = tl.program_id(0).to(tl.int64) * spec.tile_rows + tl.arange(0, spec.tile_rows)[:, None]
     live = rows < row_count
     values, gates = _load_input(inputs, rows, live, pieces, first, spec)
+    # After the rows' loads, so that the waits overlap. At an odd width each takes twice its registers while it loads.
+    early_bias: tl.constexpr = not (spec.lean or (spec.edges and spec.width % 2))
     if not spec.lean:
-        # After the rows' loads, so that the waits overlap.
-        weights, biases = _load_parameters(weight, bias, pieces, first, spec)
+        weights = load_vector(weight, first, pieces, spec.has_weight, 1.0, spec)
+    if early_bias:
+        biases = load_vector(bias, first, pieces, spec.has_bias, 0.0, spec)
     if spec.adds:
         for index in tl.static_range(len(pieces)):
             store_piece(dense(total, rows, first, spec), live, pieces[index], values[index])
@@ -118,13 +112,13 @@ def norm_forward(
 
     outputs = dense(y, rows, first, spec)
     for index in tl.static_range(len(pieces)):
-        if spec.lean:
-            weight_piece, bias_piece = _load_parameters(weight, bias, (pieces[index],), first, spec)
-        else:
-            weight_piece, bias_piece = (weights[index],), (biases[index],)
-        result = values[index] * inverse * scale_from(weight_piece[0], spec)
+        piece = (pieces[index],)
+        factor = load_vector(weight, first, piece, spec.has_weight, 1.0, spec)[0] if spec.lean else weights[index]
+        result = values[index] * inverse * scale_from(factor, spec)
         if spec.has_bias:
-            result += bias_piece[0].to(tl.float32)
+            result += (biases[index] if early_bias else load_vector(bias, first, piece, True, 0.0, spec)[0]).to(
+                tl.float32
+            )
         if spec.gate_after:
             result *= gates[index]
         store_piece(outputs, live, pieces[index], result)

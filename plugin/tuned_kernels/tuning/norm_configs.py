@@ -81,10 +81,8 @@ def forward_configs(key: NormForwardKey, device: Device) -> list[NormConfig]:
     # A weight and a bias that wait in registers beside a wide 16-bit row leave room for too few programs.
     lean = norm.bias is not None and norm.width >= 2048 and (itemsize(norm.x) == 2 or norm.width > 8192)
     configs = [tile.config(device, 0, 1, choice) for choice in (lean, not lean) for tile in tiles[:3]]
-    if wants_edges(norm):
-        # Here the weight is loaded twice over, and left alone the compiler would spend registers on all of it at once.
-        lean_fit, full_fit = (max(threads // tiles[0].threads, 1) for threads in (1024, 512))
-        configs = [tiles[0].config(device, lean_fit, 1, True), tiles[0].config(device, full_fit, 1, False), *configs]
+    if wants_edges(norm):  # the weight is loaded twice over, which can leave registers for too few programs
+        configs.append(tiles[0].config(device, max(512 // tiles[0].threads, 1), 1, lean=False))
     return configs
 
 

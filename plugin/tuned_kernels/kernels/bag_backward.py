@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tuned_kernels.kernels.bag_list import NO_BAG
 from tuned_kernels.kernels.chain import admit_next, await_previous
-from tuned_kernels.kernels.records import at, read_record
+from tuned_kernels.kernels.records import Column, at, read_record
 from tuned_kernels.kernels.run_sum import RunSumSpec, sum_tile
 from tuned_kernels.kernels.token_sort import NO_ROW
 
@@ -35,25 +35,27 @@ class DotSpec:
     vector: int
 
 
-class Runs(NamedTuple):
+class RunsRecord(NamedTuple):
     """What is left to sum of one table. Tensors are given by their addresses.
 
     Entries number the rows and the bags of the whole group, so `table`, `state` and `grad` are where number 0 would be.
     """
 
-    kind: int  # its tile's place in the spec
-    table: int
-    state: int
-    width: int
-    entry_count: int
-    entries: int
-    scales: int
-    grad: int
-    grad_stride: int  # in vectors
+    first_program: Column
+    kind: Column  # its tile's place in the spec
+    table: Column
+    state: Column
+    width: Column
+    entry_count: Column
+    entries: Column
+    scales: Column
+    grad: Column
+    grad_stride: Column  # in vectors
+    next_entries: Column
+    partials: Column
 
 
-# A record is the table's first program, its `Runs`, and the addresses of `next_entries` and `partials`.
-RECORD_FIELDS = tl.constexpr(1 + len(Runs._fields) + 2)
+_FIELDS = tl.constexpr(len(RunsRecord._fields))
 
 
 @triton.jit
@@ -89,7 +91,7 @@ def sum_table_runs(
     """`sum_tile` over the entries of many tables, each in the tile that suits its width."""
     admit_next(spec.chained)
     await_previous(spec.chained)
-    record = read_record(records, record_count, RECORD_FIELDS)
+    record = read_record(records, record_count, _FIELDS)
     for kind in tl.static_range(len(spec.tiles)):
         if record[1] == kind:
             _sum_table_tile(record, lr, eps, spec, kind)

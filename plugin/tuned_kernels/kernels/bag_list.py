@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tuned_kernels.kernels.chain import admit_next
-from tuned_kernels.kernels.records import at, read_record
+from tuned_kernels.kernels.records import Column, at, read_record
 
 NO_BAG = tl.constexpr(-1)  # of padding, and of ids after the last bag
 
@@ -23,21 +23,21 @@ class ListSpec:
 class ListRecord(NamedTuple):
     """Tensors are given by their addresses."""
 
-    first_program: int
-    ids: int
-    id_stride: int
-    id_count: int
-    offsets: int
-    offset_words: int  # of 32 bits in each offset
-    offset_count: int  # 0 if all bags have one size
-    bag_count: int
-    stretched: int
-    sample_weights: int
-    rows: int
-    padding_id: int
-    first_key: int
-    first_id: int
-    first_bag: int
+    first_program: Column
+    ids: Column
+    id_stride: Column
+    id_count: Column
+    offsets: Column
+    offset_words: Column  # of 32 bits in each offset
+    offset_count: Column  # 0 if all bags have one size
+    bag_count: Column
+    stretched: Column
+    sample_weights: Column
+    rows: Column
+    padding_id: Column
+    first_key: Column
+    first_id: Column
+    first_bag: Column
 
 
 _FIELDS = tl.constexpr(len(ListRecord._fields))

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tuned_kernels.kernels.chain import await_previous
-from tuned_kernels.kernels.records import at, read_record
+from tuned_kernels.kernels.records import Column, at, read_record
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,15 @@ class PoolSpec:
 class PoolRecord(NamedTuple):
     """Tensors are given by their addresses."""
 
-    first_program: int
-    kind: int  # its tile's place in the spec
-    table: int
-    rows: int
-    width: int
-    first_key: int
-    pooled: int
-    bag_count: int
-    first_bag: int
+    first_program: Column
+    kind: Column  # its tile's place in the spec
+    table: Column
+    rows: Column
+    width: Column
+    first_key: Column
+    pooled: Column
+    bag_count: Column
+    first_bag: Column
 
 
 _FIELDS = tl.constexpr(len(PoolRecord._fields))

@@ -3,8 +3,12 @@
 A program belongs to one table, so it loads that table's addresses and sizes once, as scalars.
 """
 
+from typing import Any, TypeAlias
+
 import triton
 import triton.language as tl
+
+Column: TypeAlias = Any  # on the host, a field of all the tables at once: a sequence or an array of integers
 
 _SEARCHED = tl.constexpr(32)  # records at a time: one for each lane, so that no warp waits for another
 

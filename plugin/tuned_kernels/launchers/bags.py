@@ -1,11 +1,13 @@
 """What the launchers of bags and their PyTorch formulas take and give, for a group of tables."""
 
+import functools
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
-from tuned_kernels.launchers.layout import BAG_VECTOR, bag_vector
+from tuned_kernels.launchers.layout import BAG_VECTOR, bag_vector, width_class
 
 
 class Bags(NamedTuple):
@@ -61,15 +63,20 @@ def key_count(rows: int) -> int:
 
 
 def lay_out(tables: Sequence[Tensor], batches: Sequence[Bags]) -> list[Span]:
-    spans, first_key, first_id, first_bag = [], 0, 0, 0
-    for table, bags in zip(tables, batches, strict=True):
-        rows, count = table.shape[0], bags.ids.shape[0]
-        spans.append(Span(first_key, rows, first_id, count, first_bag, bags.size))
-        first_key, first_id, first_bag = first_key + key_count(rows), first_id + count, first_bag + bags.size
-    return spans
+    rows, counts = [table.shape[0] for table in tables], [bags.ids.numel() for bags in batches]
+    sizes = [bags.size for bags in batches]
+    first_keys, first_ids, first_bags = (accumulate(each, initial=0) for each in (map(key_count, rows), counts, sizes))
+    return list(map(Span._make, zip(first_keys, rows, first_ids, counts, first_bags, sizes, strict=False)))
 
 
 def tile_shape(width: int, tile: int) -> tuple[int, int]:
     """The rows and columns that a program holds of a table. Shorter loads mean fewer rows: a thread keeps to one."""
     columns = 1 << (width - 1).bit_length()
     return max(tile * bag_vector(width) // BAG_VECTOR // columns, 1), columns
+
+
+@functools.cache
+def tiles_for(widths: tuple[int, ...], classes: tuple[int, ...], tile: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Each table's kind, which is its tile's place among a key's `classes` of widths, and that tile's rows."""
+    kinds = tuple(classes.index(width_class(width)) for width in widths)
+    return kinds, tuple(tile_shape(classes[kind], tile)[0] for kind in kinds)

@@ -100,7 +100,6 @@ class BagConfig(Struct, frozen=True, tag_field="family", tag="bag"):
     chunk: int = 0  # in backward, a run longer than this is split over programs
     join_chunk: int = 0  # likewise for the partial sums that this leaves
     burst: int = 0  # the unroll of a program that lies within one run
-    registers: int = 0  # a thread's limit, if it has one
 
 
 Key = NormForwardKey | NormBackwardKey | EmbeddingKey | BagForwardKey | BagBackwardKey

@@ -35,7 +35,7 @@ class Group(NamedTuple):
         """Why this call goes to PyTorch. If it does not, the launchers are built."""
         if self.obstacle:
             return self.obstacle
-        ids = sum(bags.ids.shape[0] for bags in batches)
+        ids = sum([bags.ids.numel() for bags in batches])
         if not ids:
             return support.EMPTY
         if max(ids, sum(bags.size for bags in batches), sum(key_count(table.shape[0]) for table in tables)) > MOST:

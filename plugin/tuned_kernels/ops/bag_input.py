@@ -52,8 +52,9 @@ def with_options(bags: Bags, ids: Tensor, table: Tensor, mode: str, sample_weigh
 
 
 def _check_indices(name: str, place: str, value: Any, table: Tensor) -> None:
-    if checks.indices(name + place, value).device != table.device:
-        checks.same_device(name + place, value, f"weights{place}" if place else "weight", table)
+    if not (isinstance(value, Tensor) and value.dtype in checks.INDEX_DTYPES and value.device == table.device):
+        name += place
+        checks.same_device(name, checks.indices(name, value), f"weights{place}" if place else "weight", table)
 
 
 def judge(tables: Sequence[Tensor], batches: Sequence[Bags]) -> Tensor:

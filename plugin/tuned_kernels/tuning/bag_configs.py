@@ -6,6 +6,7 @@ from tuned_kernels.launchers.device import Device
 from tuned_kernels.launchers.keys import BagBackwardKey, BagConfig, BagForwardKey
 
 _MOST_THREADS = 512  # more would leave each under 128 registers
+_JOIN_CHUNK = 16
 
 
 def _config(
@@ -14,8 +15,9 @@ def _config(
     """`share` elements of a row for each thread, and more threads if the widest row needs them."""
     tile = max(threads * share, next_power_of_2(max(widths)))
     threads = min(tile // share, _MOST_THREADS)
-    unroll = max(min(unroll, 32 * threads // tile), 2)  # what is in flight must fit a thread's registers
-    return BagConfig(max(threads // device.warp_size, 1), tile, unroll, chunk, chunk and 16, chunk and 2 * unroll)
+    fitting = max(32 * threads // tile, 2)  # what is in flight must fit a thread's registers
+    warps = max(threads // device.warp_size, 1)
+    return BagConfig(warps, tile, min(unroll, fitting), *((chunk, _JOIN_CHUNK, min(8, 2 * fitting)) if chunk else ()))
 
 
 def bag_forward_configs(key: BagForwardKey, device: Device) -> list[BagConfig]:
@@ -30,6 +32,6 @@ def bag_backward_configs(key: BagBackwardKey, device: Device) -> list[BagConfig]
         return [BagConfig(1, 2**15, 4, chunk, join_chunk=8, burst=4) for chunk in (8, 12)]
     # With eight elements for a thread, a row of 256 stays in one warp, and Adagrad sums it with no barrier.
     # A longer chunk leaves fewer partial sums and levels, and makes each level's last program take longer.
-    other_unroll = 8 if len(key.widths) <= 2 else 2  # with more tiles, 8 takes too much of the freeze to compile
-    shapes = ((64, 4, 4, 64), (64, 4, other_unroll, 64), (32, 8, 4, 64), (64, 4, 4, 32), (64, 4, 4, 128))
+    other_unroll = 8 if len(key.widths) <= 2 else 4  # with more tiles, 8 takes too much of the freeze to compile
+    shapes = ((64, 4, 2, 64), (64, 4, other_unroll, 64), (32, 8, 2, 64), (64, 4, 2, 32), (64, 4, 2, 128))
     return [_config(key.widths, device, *shape) for shape in shapes]

@@ -56,7 +56,11 @@ def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which only serves what `interception` has ruled out."""
+    """`function.apply` without its Python wrapper, which only serves what `interception` has ruled out.
+
+    Its nodes lose theirs too, which only chooses between `backward` and `vjp`.
+    """
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 

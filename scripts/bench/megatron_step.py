@@ -97,9 +97,8 @@ def measure(results: Results, tied: bool) -> None:
     results.add(suite="loss", tied=tied, losses=follow(variants, 6))
     for tokens in TOKENS:
         batches = draw(tokens)
-        row = turns.take(
-            {name: (each[0], functools.partial(step, each[1], batches)) for name, each in variants.items()}, 3
-        )
+        runs = {name: (each[0], functools.partial(step, each[1], batches)) for name, each in variants.items()}
+        row = turns.take(runs, 8 if tokens == TOKENS[0] else 3)  # a step that the host bounds is noisy
         peaks = {name: peak - resident for name, peak in row["peak_bytes"].items()}  # less the other model
         results.add(suite="step", tied=tied, tokens=tokens, **row | {"peak_bytes": peaks})
     report = tuned_kernels.report()

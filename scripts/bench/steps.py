@@ -96,7 +96,8 @@ def qwen3() -> Rows:
     freeze_peak = warm_up(step, draw(512, 2048))
     for tokens in (512, 2048, 4096, 8192, 16384):
         ids = draw(tokens, 2048)
-        row = take_turns({name: (forwards, lambda ids=ids: step(ids)) for name, forwards in variants.items()}, 8)
+        runs = {name: (forwards, lambda ids=ids: step(ids)) for name, forwards in variants.items()}
+        row = take_turns(runs, 22 if tokens <= 4096 else 6)  # a step that the host bounds is noisy
         yield {
             "model": "Qwen3-0.6B",
             "tokens": tokens,
@@ -113,7 +114,7 @@ def fused() -> Rows:
         for tokens in (512, 32768):
             ids = draw(tokens, 512)
             runs = {name: (forwards, lambda ids=ids, step=step: step(ids)) for name, forwards in variants.items()}
-            yield {"model": name, "tokens": tokens, **take_turns(runs, 3)}
+            yield {"model": name, "tokens": tokens, **take_turns(runs, 10 if tokens == 512 else 2)}
 
 
 def _launcher(x: torch.Tensor, backward: bool) -> Any:
@@ -170,7 +171,7 @@ def host() -> Rows:
 
     for route in ("always", "auto"):
         ours = restart(route=route)
-        ms = take_turns({"ours": (ours, chain), "stock": ({}, chain)}, 2)["ms"]
+        ms = take_turns({"ours": (ours, chain), "stock": ({}, chain)}, 3)["ms"]
         yield {"route": route, "us": {name: each * 1000 / depth for name, each in ms.items()}}
 
 

@@ -21,7 +21,7 @@ WIDTHS = (16, 32, 64, 128, 256)
 SHAPES = [(round(10 * 500_000 ** (index / 25)), WIDTHS[index % len(WIDTHS)]) for index in range(26)]
 SINGLE_SHAPES = ((1000, 128), (100_000, 128), (1_000_000, 128))
 BAGS, LONGEST_BAG = 8192, 40
-ROUTING_BAGS = (64, 512, 1024, 2048, 4096)
+ROUTING_BAGS = (512, 16384, 32768, 65536)
 LR, EPS = 0.01, 1e-8
 
 

@@ -95,7 +95,7 @@ def test_a_forward_on_another_stream_is_updated_before_the_callers_stream_goes_o
 def test_no_batch_compiles_after_the_freeze(few_candidates):
     tk.enable(route="auto", strict=True)
     layer, bag = make([(99, 16), (99, 40)]), torch.nn.EmbeddingBag(99, 72, device="cuda")
-    for lengths in ([1], [16], [0, 1] * 600, [40] * 1025):
+    for lengths in ([1], [16], [0, 1] * 600, [40] * 13108):
         check_tables(layer, [draw_bags(99, lengths) for _ in range(2)])
         bag(*draw_bags(99, lengths)).sum().backward()
         if not tk.report().frozen:

@@ -124,7 +124,9 @@ def test_any_tables_and_batches_match_float64(tables, mode, optimizer, dtype):
 
 def test_bags_of_one_size_and_runs_that_span_several_levels_are_updated_once(launches):
     layer = make([(2, 8), (9, 4)], optimizer="rowwise_adagrad")
-    check_tables(layer, [(torch.randint(2, (70, 4), device=DEVICE), None), draw_bags(9, [1])])
+    check_tables(
+        layer, [(torch.randint(2, (700 if DEVICE == "cuda" else 70, 4), device=DEVICE), None), draw_bags(9, [1])]
+    )
     assert kernel_names(launches).count("sum_table_runs") > 2
 
 

@@ -95,9 +95,9 @@ def test_a_forward_on_another_stream_is_updated_before_the_callers_stream_goes_o
 def test_no_batch_compiles_after_the_freeze(few_candidates):
     tk.enable(route="auto", strict=True)
     layer, bag = make([(99, 16), (99, 40)]), torch.nn.EmbeddingBag(99, 72, device="cuda")
-    for lengths in ([1], [16], [0, 1] * 600, [40] * 13108):
+    for lengths in ([1], [16], [0, 1] * 600, [40] * 1025):
         check_tables(layer, [draw_bags(99, lengths) for _ in range(2)])
-        bag(*draw_bags(99, lengths)).sum().backward()
+        bag(*draw_bags(99, lengths * 26)).sum().backward()  # the last is too large to be routed
         if not tk.report().frozen:
             tk.freeze()
     report = tk.report()

@@ -1,6 +1,7 @@
 """A norm is swapped for what it computes, and nothing else is."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -200,6 +201,39 @@ def test_a_flag_decides_for_each_instance_and_at_each_call():
             layer.flag, layer.eps = flag, eps
         torch.testing.assert_close(swapped(x), stock(x))
         assert kernel_calls() == calls
+
+
+def with_any_bias(self, x):
+    y = self.weight * unit(x - x.mean(-1, keepdim=True), self.eps)
+    return y if getattr(self, "bias", None) is None else y + self.bias
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["parameter", "registered None", "None", "absent"], 2)))
+def test_instances_that_differ_only_in_a_parameter_each_get_their_own_formula(order):
+    x, classes = randn(3, WIDTH), [type(each) for each in pair(with_any_bias)]
+    for bias in (*order, *order):
+        stock, swapped = layers = [each() for each in classes]
+        for layer in layers:
+            if bias == "None":
+                layer.bias = None
+            elif bias != "absent":
+                layer.register_parameter("bias", torch.nn.Parameter(torch.ones(WIDTH)) if bias == "parameter" else None)
+        torch.testing.assert_close(result(swapped.to(DEVICE), x), result(stock.to(DEVICE), x), rtol=1e-4, atol=1e-4)
+    assert kernel_calls() == 4
+
+
+def test_a_repeated_call_follows_the_grad_mode_a_frozen_weight_and_new_settings():
+    (stock, swapped), x = pair(plain), randn(3, WIDTH).detach()
+    for _ in range(2):
+        with torch.no_grad():
+            assert not swapped(x).requires_grad
+        torch.testing.assert_close(result(swapped, x), result(stock, x))
+        assert not swapped.requires_grad_(False)(x).requires_grad
+        swapped.requires_grad_(True)
+    assert kernel_calls() == 6
+    tk.enable(include=())
+    swapped(x)
+    assert kernel_calls() == 1
 
 
 def test_an_argument_decides_for_each_call():

@@ -193,7 +193,7 @@ def test_a_gpus_stock_layer_puts_every_id_in_a_bag_and_so_can_the_kernels():
     (group,) = bag_groups.groups_for([table], ids.dtype, "sum", None)
     batches = [Bags(ids, ids[1:], 2, stretched=True)]
     assert group.refusal([table], batches) is None
-    (pooled,), listing = bag_call.on_kernels(bag_call.Call("embedding_bag", group, batches, [""]), [table])
+    (pooled,), listing = bag_call.pool(bag_call.Call("embedding_bag", group, batches, [""]), [table])
     assert (pooled.tolist(), listing.owners.tolist()) == ([[1, 1, 0, 0], [0, 0, 1, 1]], [0, 0, 1, 1])
 
 

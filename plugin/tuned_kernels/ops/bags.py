@@ -16,7 +16,7 @@ from tuned_kernels.tuning.tuner import current
 
 _OP = "embedding_bag"
 _MAX_MODE = "max mode has no kernel"
-_MOST_ROUTED = 2**19  # ids; a call this small is bound by the host, where PyTorch's one operator is quicker
+_MOST_ROUTED = 2**20  # ids; a call this small is bound by the host, where PyTorch's one operator is quicker
 
 
 def embedding_bag(

@@ -23,15 +23,20 @@ def serve(
     bias: Tensor | None,
     eps: float,
     out_dtype: torch.dtype | None,
+    plan: Plan | str | None = None,
 ) -> Any:
-    """The norm's result; or None, counted with its reason, if the caller must compute it or reject the call."""
+    """The norm's result; or None, counted with its reason, if the caller must compute it or reject the call.
+
+    A caller that has the plan for this very signature may pass it.
+    """
     if is_dynamo_compiling():
         return support.leave_to_torch(form.op, support.COMPILED)
     tuner = current()
-    try:
-        plan = tuner.plans[signature(form, x, other, weight, bias, eps, out_dtype)]
-    except (KeyError, *UNSIGNABLE):
-        plan = make_plan(tuner, form, x, other, weight, bias, eps, out_dtype)
+    if plan is None:
+        try:
+            plan = tuner.plans[signature(form, x, other, weight, bias, eps, out_dtype)]
+        except (KeyError, *UNSIGNABLE):
+            plan = make_plan(tuner, form, x, other, weight, bias, eps, out_dtype)
     if isinstance(plan, str):
         if is_in_flight(x) or is_in_flight(other):
             return serve(form, arrived(x), arrived(other), weight, bias, eps, out_dtype)

@@ -22,7 +22,7 @@ import triton.language as tl
 import tuned_kernels as tk
 from timing import Results, check
 
-WIDTH, LONGEST, EPS = 128, 32768, 1e-6
+WIDTH, LONGEST, EPS = 128, 16384, 1e-6
 CONFIGS = [triton.Config({"rows": 8 << more}, num_warps=1 << warps) for more in range(5) for warps in range(5)]
 
 

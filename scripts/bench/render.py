@@ -71,10 +71,12 @@ def norm_limits() -> str:
         for least, most in ((64, 8192), (12288, 16384), (32768, 131072))
         if (chosen := [row for row in load("norms", "widths") if row["op"] == op and least <= row["width"] <= most])
     ]
-    rows.append(worst("fp32 LayerNorm, each width from 8170 to 8192, over the copy", load("norms", "ragged")))
-    rows.append(
-        worst("width 4096, 4096 to 131,072 tokens, over the best candidate", load("norms", "tokens"), "best candidate")
-    )
+    for label, suite, base in (
+        ("fp32 LayerNorm, each width from 8170 to 8192, over the copy", "ragged", "copy"),
+        ("width 4096, 4096 to 131,072 tokens, over the best candidate", "tokens", "best candidate"),
+    ):
+        if chosen := load("norms", suite):
+            rows.append(worst(label, chosen, base))
     return table(("our time", "forward", "backward"), rows)
 
 
@@ -98,12 +100,70 @@ def steps() -> str:
     rows = [
         [
             row["model"],
-            row["tokens"],
+            f"{row['tokens']}{' †' * row.get('older_build', False)}",
             *(f"{row['ms'][name]:.1f}" if name in row["ms"] else "" for name in STEP_VARIANTS),
         ]
         for row in (*load("steps", "qwen3"), *load("steps", "fused"))
     ]
     return table(("model", "tokens", *STEP_VARIANTS), rows)
+
+
+def megatron() -> str:
+    rows = [
+        [
+            "tied" if row["tied"] else "untied",
+            row["tokens"],
+            *(f"{row['ms'][name]:.0f}" for name in ("ours", "stock")),
+            f"{row['ms']['stock'] / row['ms']['ours']:.2f}",
+            joined((row["peak_bytes"][name] / 2**30 for name in ("ours", "stock")), 2),
+        ]
+        for row in load("megatron_step", "step")
+    ]
+    return table(("output layer", "tokens", "ours, ms", "stock, ms", "times as fast", "peak GiB, ours/stock"), rows)
+
+
+def retuning() -> str:
+    rows = [
+        [
+            row["run"],
+            f"{row['total_s']:.0f}",
+            f"{sum(row['s'][3:]):.1f}",
+            row["tunings_after_freeze"],
+            row["compiles_after_freeze"],
+        ]
+        for row in load("retuning")
+    ]
+    return table(("run", "all steps, s", "after step 3, s", "tunings after it", "compiles after it"), rows)
+
+
+def many_tables() -> str:
+    fields = ("step_us", "forward_gpu_us", "backward_gpu_us", "backward_floor_us")
+    rows = [
+        [row["name"], *(f"{row[name]:.0f}" if name in row else "" for name in fields)]
+        for row in load("tables", "tables")
+    ]
+    return table(("", "step, wall", "forward, GPU", "backward and update, GPU", "its floor"), rows)
+
+
+def one_bag() -> str:
+    rows = [
+        [
+            "{}×{}".format(*row["shape"]),
+            f"{row['ids']:,}",
+            *(joined(row[name].values()) for name in ("backward_gpu_us", "forward_and_backward_us")),
+        ]
+        for row in (*load("tables", "single"), *load("tables", "routing"))
+    ]
+    return table(("table", "ids", "backward, GPU", "forward and backward, wall"), rows)
+
+
+def plot_retuning() -> None:
+    figure, panel = plt.subplots(figsize=(6, 3.6), layout="constrained")
+    for row, marker in zip(load("retuning"), ".x", strict=True):
+        panel.semilogy(range(1, len(row["s"]) + 1), row["s"], marker, label=row["run"])
+    panel.set(xlabel="step", ylabel="seconds for a step")
+    panel.legend()
+    figure.savefig(DOCS / "figures" / "retuning.png")
 
 
 def plot_bandwidth() -> None:
@@ -137,8 +197,13 @@ def plot_steps() -> None:
 def main() -> None:
     plot_bandwidth()
     plot_steps()
+    plot_retuning()
     tables = {
         "steps": steps(),
+        "megatron": megatron(),
+        "retuning": retuning(),
+        "tables": many_tables(),
+        "one bag": one_bag(),
         "norm means": norm_means(),
         "norms": norms(),
         "norm limits": norm_limits(),

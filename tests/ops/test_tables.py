@@ -122,6 +122,17 @@ def test_any_tables_and_batches_match_float64(tables, mode, optimizer, dtype):
     check_tables(layer, [draw_bags(rows, lengths, ids_dtype) for rows, _, lengths, ids_dtype in tables])
 
 
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("last_width", [1, 2, 3, 4])
+def test_the_gradients_may_be_slices_of_one_of_any_width(size, last_width):
+    layer, ids = make([(2, 16), (2, 16), (2, 6), (2, last_width)]), torch.arange(size, device=DEVICE)[:, None]
+    joined = torch.cat(layer([ids] * 4, [None] * 4), 1)
+    upstream = torch.randn_like(joined)
+    joined.backward(upstream)
+    assert torch.equal(torch.cat([table.grad[:size] for table in layer.weights], 1), upstream)
+    assert tk.report().calls["embedding_tables"] == {"triton": 1, "torch": 0}
+
+
 def test_bags_of_one_size_and_runs_that_span_several_levels_are_updated_once(launches):
     layer = make([(2, 8), (9, 4)], optimizer="rowwise_adagrad")
     check_tables(

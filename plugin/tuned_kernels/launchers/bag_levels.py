@@ -44,6 +44,7 @@ def plan_levels(
     tables, states, grads, strides, widths, first_keys, _, first_ids, counts, first_bags, _ = np.array(described).T
     kinds, tile_chunks = tiles_for(tuple(widths.tolist()), classes, config.tile)
     itemsize, vectors = sources[0][0].itemsize, np.gcd(widths, BAG_VECTOR)
+    strides -= strides % vectors  # a gradient of one row may have any stride, and the kernel counts whole vectors
 
     chunks, counts = _shrinking(counts, config)
     programs = -(-counts[:-1] // (chunks * tile_chunks))

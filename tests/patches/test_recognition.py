@@ -170,6 +170,8 @@ def prints(self, x):
         (communicates_later, "communicates"),
         (counts, "changes its module"),
         (prints, "uses print"),
+        (lambda self, x: unit(x, 1 if torch.is_inference_mode_enabled() else 0.1), "grad mode"),
+        (lambda self, x: unit(x, 0.1).to(x.dtype if torch.is_grad_enabled() else torch.bfloat16), "grad mode"),
     ],
 )
 def test_a_forward_with_an_effect_is_declined_without_being_run(forward, reason):

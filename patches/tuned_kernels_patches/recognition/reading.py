@@ -14,6 +14,8 @@ from tuned_kernels.registry import Declined
 _PURE_BUILTINS = (abs, bool, float, getattr, hasattr, int, isinstance, len, list, max, min, tuple)
 _REFUSED_NAMES = {
     "distributed": "communicates",
+    "is_grad_enabled": "depends on the grad mode",
+    "is_inference_mode_enabled": "depends on the grad mode",
     "manual_seed": "seeds the random numbers",
     "random": "draws random numbers",
 }

@@ -80,7 +80,7 @@ class BagBackward:
         """
         states: Sequence[Tensor | None] = step.states or [None] * len(tables)
         sources: list[Source] = [
-            (table, state, self._read(grad), span)
+            (table, state, *self._read(grad), span)
             for table, state, grad, span in zip(tables, states, grads, listing.spans, strict=True)
             if table is not None and grad is not None and span.id_count
         ]
@@ -95,19 +95,20 @@ class BagBackward:
 
     def dots(self, table: Tensor, listing: Listing, grad: Tensor) -> Tensor:
         """The gradient of the per-sample weights of a group's only table, which is dense and aligned."""
-        spec, count, grad = _dot_spec(self._key, self._config), listing.spans[0].id_count, self._read(grad)
+        spec, count = _dot_spec(self._key, self._config), listing.spans[0].id_count
+        grad, grad_stride = self._read(grad)
         dots = table.new_empty(count)
         tensors = (listing.keys, listing.owners, table, grad, dots)
-        strides = (table.shape[1] // spec.vector, grad.stride(0) // spec.vector)
-        self._launches["dot"](-(-count // spec.tile_ids), 1, tensors, *strides, count)
+        self._launches["dot"](-(-count // spec.tile_ids), 1, tensors, table.shape[1] // spec.vector, grad_stride, count)
         return dots
 
-    def _read(self, grad: Tensor) -> Tensor:
-        """The gradient itself, unless its rows have gaps or start off a vector."""
+    def _read(self, grad: Tensor) -> tuple[Tensor, int]:
+        """The gradient itself, unless its rows have gaps or start off a vector; and their stride in vectors."""
         width = grad.shape[1]
         if width not in self._readers:
             self._readers[width] = RowReader(width, self._key.table, bag_vector(width))
-        return self._readers[width].read(grad)[0]
+        grad, layout = self._readers[width].read(grad)
+        return grad, layout[0]
 
     def _line_up(self, listing: Listing) -> tuple[Tensor, Tensor | None]:
         # A radix sort: the embedding's merges cost each id hundreds of loads when there are millions.

@@ -18,7 +18,8 @@ from tuned_kernels.launchers.layout import BAG_VECTOR
 
 _ENTRY_BYTES, _FP32_BYTES = 8, 4
 
-Source = tuple[Tensor, Tensor | None, Tensor, Span]  # a table, its optimizer state, and its bags' gradient
+# A table, its optimizer state, its bags' gradient, and that gradient's stride in vectors.
+Source = tuple[Tensor, Tensor | None, Tensor, int, Span]
 
 
 class Levels(NamedTuple):
@@ -31,20 +32,12 @@ def plan_levels(
     sources: Sequence[Source], entries: Tensor, scales: Tensor | None, classes: tuple[int, ...], config: BagConfig
 ) -> Levels:
     described = [
-        (
-            table.data_ptr(),
-            0 if state is None else state.data_ptr(),
-            grad.data_ptr(),
-            grad.stride()[0],
-            table.shape[1],
-            *span,
-        )
-        for table, state, grad, span in sources
+        (table.data_ptr(), 0 if state is None else state.data_ptr(), grad.data_ptr(), stride, table.shape[1], *span)
+        for table, state, grad, stride, span in sources
     ]
     tables, states, grads, strides, widths, first_keys, _, first_ids, counts, first_bags, _ = np.array(described).T
     kinds, tile_chunks = tiles_for(tuple(widths.tolist()), classes, config.tile)
     itemsize, vectors = sources[0][0].itemsize, np.gcd(widths, BAG_VECTOR)
-    strides -= strides % vectors  # a gradient of one row may have any stride, and the kernel counts whole vectors
 
     chunks, counts = _shrinking(counts, config)
     programs = -(-counts[:-1] // (chunks * tile_chunks))
@@ -62,8 +55,8 @@ def plan_levels(
     field.next_entries[:] = scratch.data_ptr() + ends - sizes
     field.partials[:] = field.next_entries + counts[1:] * _ENTRY_BYTES
     field.entries[0], field.entries[1:] = entries.data_ptr() + first_ids * _ENTRY_BYTES, field.next_entries[:-1]
-    field.grad[0], field.grad[1:] = grads - first_bags * strides * itemsize, field.partials[:-1]
-    field.grad_stride[0], field.grad_stride[1:] = strides // vectors, widths // vectors
+    field.grad[0], field.grad[1:] = grads - first_bags * strides * vectors * itemsize, field.partials[:-1]
+    field.grad_stride[0], field.grad_stride[1:] = strides, widths // vectors
     if scales is not None:
         field.scales[0] = scales.data_ptr() + first_ids * _FP32_BYTES
     return Levels(records, programs.sum(1).tolist(), scratch)

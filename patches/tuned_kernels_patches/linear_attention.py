@@ -44,9 +44,8 @@ def _make(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @functools.wraps(original)
     def l2norm(x: Tensor, eps: float = default_eps, output_dtype: torch.dtype | None = None) -> Any:
-        if is_dynamo_compiling():  # the plain formula, and not the library's kernel with the token count in it
-            return compute(layers.L2_NORM, x, None, None, None, eps, output_dtype)
-        y = serve(layers.L2_NORM, x, None, None, None, eps, output_dtype)
+        # The compiler gets the plain formula, and not the library's kernel with the token count in it.
+        y = (compute if is_dynamo_compiling() else serve)(layers.L2_NORM, x, None, None, None, eps, output_dtype)
         return original(x, eps, output_dtype) if y is None else y
 
     return l2norm

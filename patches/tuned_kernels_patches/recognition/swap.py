@@ -170,7 +170,8 @@ class _Recogniser:
         if len(self._verdicts) >= _MOST_PROBES:
             return "its arguments or attributes keep changing"
         # A parameter that is None here may be a tensor in another instance.
-        if newly_held := {name for name in self._flags if name in tensors or name in attributes.keys() - vars(layer)}:
+        registered = attributes.keys() - vars(layer)
+        if newly_held := {*tensors, *registered}.intersection(self._flags):
             self._held = sorted({*self._held, *newly_held})
             self._flags = [name for name in self._flags if name not in newly_held]
             self._verdicts.clear()

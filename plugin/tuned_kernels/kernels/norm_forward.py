@@ -116,9 +116,8 @@ def norm_forward(
         factor = load_vector(weight, first, piece, spec.has_weight, 1.0, spec)[0] if spec.lean else weights[index]
         result = values[index] * inverse * scale_from(factor, spec)
         if spec.has_bias:
-            result += (biases[index] if early_bias else load_vector(bias, first, piece, True, 0.0, spec)[0]).to(
-                tl.float32
-            )
+            shift = biases[index] if early_bias else load_vector(bias, first, piece, True, 0.0, spec)[0]
+            result += shift.to(tl.float32)
         if spec.gate_after:
             result *= gates[index]
         store_piece(outputs, live, pieces[index], result)

@@ -78,8 +78,21 @@ def _list_records(batches: Sequence[Bags], spans: Sequence[Span]) -> tuple[ListR
     ids, offsets, sizes, padding_ids, weights, stretched = zip(*batches, strict=True)
     first_keys, rows, first_ids, counts, first_bags, _ = zip(*spans, strict=True)
     firsts, grid = first_programs([-(-most // _LISTED) for most in map(max, counts, sizes)])
-    listed = (_addresses(ids), [each.stride()[0] for each in ids], counts)
-    words = [0 if each is None else each.itemsize // 4 for each in offsets]
-    bounded = (_addresses(offsets), words, [0 if each is None else each.numel() for each in offsets])
-    options = (sizes, stretched, _addresses(weights), rows, padding_ids)
-    return ListRecord(firsts, *listed, *bounded, *options, first_keys, first_ids, first_bags), grid
+    records = ListRecord(
+        first_program=firsts,
+        ids=_addresses(ids),
+        id_stride=[each.stride()[0] for each in ids],
+        id_count=counts,
+        offsets=_addresses(offsets),
+        offset_words=[0 if each is None else each.itemsize // 4 for each in offsets],
+        offset_count=[0 if each is None else each.numel() for each in offsets],
+        bag_count=sizes,
+        stretched=stretched,
+        sample_weights=_addresses(weights),
+        rows=rows,
+        padding_id=padding_ids,
+        first_key=first_keys,
+        first_id=first_ids,
+        first_bag=first_bags,
+    )
+    return records, grid

@@ -19,7 +19,7 @@ _OP = "embedding_tables"
 
 def pool_tables(layer: Any, ids: Any, offsets: Any) -> list[Tensor]:
     weights = layer.weights
-    tables = [getattr(weights, str(index)) for index in range(len(weights))]  # a third of the list's own time
+    tables = [getattr(weights, str(index)) for index in range(len(weights))]  # quicker than iterating the list
     update: Update | None = None
     if torch.is_grad_enabled() and any(table.requires_grad for table in tables):
         update = layer.optimizer or "gradient"

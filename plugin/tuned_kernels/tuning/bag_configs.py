@@ -16,8 +16,10 @@ def _config(
     tile = max(threads * share, next_power_of_2(max(widths)))
     threads = min(tile // share, _MOST_THREADS)
     fitting = max(32 * threads // tile, 2)  # what is in flight must fit a thread's registers
-    warps = max(threads // device.warp_size, 1)
-    return BagConfig(warps, tile, min(unroll, fitting), *((chunk, _JOIN_CHUNK, min(8, 2 * fitting)) if chunk else ()))
+    warps, unroll = max(threads // device.warp_size, 1), min(unroll, fitting)
+    if not chunk:
+        return BagConfig(warps, tile, unroll)
+    return BagConfig(warps, tile, unroll, chunk, _JOIN_CHUNK, burst=min(8, 2 * fitting))
 
 
 def bag_forward_configs(key: BagForwardKey, device: Device) -> list[BagConfig]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from tuned_kernels import entrances, flags, settings
+from tuned_kernels import entrances, files, flags, settings
 from tuned_kernels.imports import when_imported
 from tuned_kernels.registry import Declined
 
@@ -58,9 +58,10 @@ def accelerate_config(original: Function) -> Function:
 
     @functools.wraps(original)
     def load_config_from_file(config_file: str | None) -> Any:
-        with contextlib.suppress(Exception):  # a file that it takes has no key of ours, and is not ours to judge
-            return original(config_file)
         path = Path(config_file or sys.modules[original.__module__].default_config_file)
+        with contextlib.suppress(Exception):  # a file that it takes has no key of ours, and is not ours to judge
+            if path.stat().st_size <= files.LARGEST_TYPED_FILE:
+                return original(config_file)
         file = _read(path)
         if any(map(settings.is_block_key, file)):
             _hand_down(path)

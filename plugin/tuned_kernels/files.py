@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-_LARGEST_TYPED_FILE = 2**20
+LARGEST_TYPED_FILE = 2**20
 
 
 class UnreadableError(Exception):
@@ -21,7 +21,7 @@ class UnreadableError(Exception):
 def read_mapping(path: Path) -> dict[str, Any]:
     """A TOML or JSON file by its suffix, else YAML. A key given twice is an error, where the last would win unseen."""
     try:
-        if path.stat().st_size > _LARGEST_TYPED_FILE:
+        if path.stat().st_size > LARGEST_TYPED_FILE:
             raise ValueError("it is over 1 MiB")
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() == ".toml":

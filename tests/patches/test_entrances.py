@@ -59,7 +59,8 @@ def test_a_variable_beats_the_block(tmp_path):
         (b"use_tuned_kernel: true", "accelerate.yaml had unknown keys .*use_tuned_kernel'"),
         (b"tuned_kernels:\n  config: nowhere.yaml", "nowhere.yaml cannot be read"),
         (b"tuned_kernels: [", "accelerate.yaml cannot be read"),
-        pytest.param(b"use_tuned_kernels: true\n" + b"#" * 2**20, "over 1 MiB", id="large"),
+        pytest.param(b"#" * 2**20, "over 1 MiB", id="large"),
+        pytest.param(b"use_tuned_kernels: true\n" + b"#" * 2**20, "over 1 MiB", id="large, with our key"),
         (None, "accelerate.yaml cannot be read.*No such file"),
     ],
 )

@@ -11,6 +11,7 @@ import torch
 
 from tuned_kernels.registry import Declined
 
+ASKING_FOR_ATTRIBUTES = frozenset({"getattr", "hasattr", "AttributeError", "__dict__", "__getattr__"})
 _PURE_BUILTINS = (abs, bool, float, getattr, hasattr, int, isinstance, len, list, max, min, tuple)
 _REFUSED_NAMES = {
     "distributed": "communicates",
@@ -54,6 +55,8 @@ def names_used(function: Any, owner: type | None) -> set[str]:
             for instruction in dis.get_instructions(code):
                 if instruction.opname in _REFUSED_INSTRUCTIONS:
                     raise Declined(f"it {_REFUSED_INSTRUCTIONS[instruction.opname]}")
+                if instruction.opname == "PUSH_EXC_INFO":  # a handler may catch it without naming it
+                    names.add("AttributeError")
                 if instruction.opname == "LOAD_GLOBAL":
                     outside.append(_look_up(function, instruction.argval))
         for name in sorted(names & _REFUSED_NAMES.keys()):

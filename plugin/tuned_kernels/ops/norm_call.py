@@ -23,20 +23,15 @@ def serve(
     bias: Tensor | None,
     eps: float,
     out_dtype: torch.dtype | None,
-    plan: Plan | str | None = None,
 ) -> Any:
-    """The norm's result; or None, counted with its reason, if the caller must compute it or reject the call.
-
-    A caller that has the plan for this very signature may pass it.
-    """
+    """The norm's result; or None, counted with its reason, if the caller must compute it or reject the call."""
     if is_dynamo_compiling():
         return support.leave_to_torch(form.op, support.COMPILED)
     tuner = current()
-    if plan is None:
-        try:
-            plan = tuner.plans[signature(form, x, other, weight, bias, eps, out_dtype)]
-        except (KeyError, *UNSIGNABLE):
-            plan = make_plan(tuner, form, x, other, weight, bias, eps, out_dtype)
+    try:
+        plan = tuner.plans[signature(form, x, other, weight, bias, eps, out_dtype)]
+    except (KeyError, *UNSIGNABLE):
+        plan = make_plan(tuner, form, x, other, weight, bias, eps, out_dtype)
     if isinstance(plan, str):
         if is_in_flight(x) or is_in_flight(other):
             return serve(form, arrived(x), arrived(other), weight, bias, eps, out_dtype)
@@ -50,10 +45,7 @@ def serve(
         if not elements:
             return support.leave_to_torch(form.op, support.EMPTY)
         if not (any_autocast() and _autocast_would_widen(form, x)):
-            tuner.journal.torch_calls[form.op, support.SMALL] += 1
-            if form.kind == "rms":
-                return torch.rms_norm(x, (plan.norm.width,), weight, plan.eps)
-            return torch.layer_norm(x, (plan.norm.width,), weight, bias, plan.eps)
+            return run_fused(plan, x, weight, bias)
 
     if reason := torch_internals.interception():
         return support.leave_to_torch(form.op, reason)
@@ -94,6 +86,22 @@ def compute(
     else:
         y, total = reference.norm_forward(norm, x, other, weight, bias, eps)
     return y if total is None else (y, total)
+
+
+def run_fused(plan: Plan, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """PyTorch's operator, for a call of fewer than `plan.fewest_elements`. It checks its own arguments."""
+    plan.tuner.journal.torch_calls[plan.op, support.SMALL] += 1
+    if plan.norm.kind == "rms":
+        return torch.rms_norm(x, (plan.norm.width,), weight, plan.eps)
+    return torch.layer_norm(x, (plan.norm.width,), weight, bias, plan.eps)
+
+
+def fused_plan(form: Form, x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype) -> Plan | None:
+    """Of a call that has just been served: the plan with which its like may go straight to `run_fused`, if small."""
+    if _autocast_would_widen(form, x):
+        return None
+    plan = current().plans.get(signature(form, x, None, weight, None, eps, out_dtype))
+    return plan if isinstance(plan, Plan) else None
 
 
 def _autocast_would_widen(form: Form, x: Tensor) -> bool:

@@ -33,6 +33,7 @@ class NormSpec:
     residual_grad: bool  # the residual's gradient needs a tensor of its own, in another dtype
     vector: int  # elements that one aligned load takes
     edges: bool  # rows are dense and start unaligned
+    boundary: int  # such a row's body starts at a multiple of this many elements
     tile_rows: int
     chunk: int
     chunks: int  # that one program holds of a row
@@ -49,9 +50,9 @@ def cut_row(segment: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     first = 0
     end = spec.width
     if spec.edges:
-        # A tile is one row, and a grid that loops is a multiple of `vector`, so all rows of a program start alike.
-        first = -(tl.program_id(0) % spec.vector * spec.width) & (spec.vector - 1)
-        end = (spec.width // spec.vector - 1) * spec.vector  # one vector short, as `load_vector` reads one further
+        # A tile is one row, and a grid that loops is a multiple of `boundary`, so all rows of a program start alike.
+        first = -(tl.program_id(0) % spec.boundary * spec.width) & (spec.boundary - 1)
+        end = spec.width // spec.vector * spec.vector - spec.boundary  # `load_vector` reads up to a vector further
     elif spec.segments > 1:
         first = segment * (spec.chunks * spec.chunk)
         end = spec.width - first
@@ -60,7 +61,7 @@ def cut_row(segment: tl.tensor, spec: tl.constexpr) -> tl.tuple:
         columns = index * spec.chunk + tl.arange(0, spec.chunk)[None, :]
         pieces += ((columns, columns < end),)
     if spec.edges:
-        slots = tl.arange(0, 2 * spec.vector)[None, :]
+        slots = tl.arange(0, 2 * spec.boundary)[None, :]
         pieces += ((tl.where(slots < first, slots, end + slots) - first, end + slots < spec.width),)
     return pieces, first
 
@@ -134,8 +135,9 @@ def _load_piece(starts: tl.tensor, first: tl.tensor, piece: tl.tuple, spec: tl.c
     """Where a row's body is aligned its weight is not, so a thread takes its share from two aligned loads."""
     columns, inside = piece
     if spec.edges and columns.shape[1] == spec.chunk:
-        low, high = tl.load(starts + columns, inside, 0.0), tl.load(starts + spec.vector + columns, inside, 0.0)
-        return _shifted(low, high, first, spec.vector)
+        below = starts + first // spec.vector * spec.vector + columns
+        low, high = tl.load(below, inside, 0.0), tl.load(below + spec.vector, inside, 0.0)
+        return _shifted(low, high, first & (spec.vector - 1), spec.vector)
     else:
         return tl.load(starts + first + columns, inside, 0.0)
 

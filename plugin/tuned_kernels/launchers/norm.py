@@ -16,6 +16,7 @@ from tuned_kernels.launchers.layout import VECTOR_BYTES, RowReader, aligned, ite
 _SCRATCH = ("float32", VECTOR_BYTES)
 # A tile of unaligned rows is one row, which below this width is too little work for a program.
 _NARROWEST_WITH_EDGES = 1024
+_VECTORS_TO_A_BOUNDARY = 1
 
 
 def full_vector(norm: Norm) -> int:
@@ -49,6 +50,7 @@ def _spec(key: NormForwardKey | NormBackwardKey, config: NormConfig, device: Dev
         residual_grad=norm.fusion == "add" and norm.other != norm.x,
         vector=full_vector(norm) if edges else vector_for(norm.width, *norm.row_dtypes),
         edges=edges,
+        boundary=full_vector(norm) * _VECTORS_TO_A_BOUNDARY if edges else 1,
         tile_rows=config.tile_rows,
         chunk=config.chunk,
         chunks=config.chunks,
@@ -166,7 +168,7 @@ class NormBackward(_NormLauncher):
         if self._sum_dtypes:
             self._fold = build(variants["fold"], device)
             self._fold_programs = triton.cdiv(self._row_width, _fold_spec(self._spec, device).tile_columns)
-        self._period = self._spec.vector if self._spec.edges else 1  # rows this far apart start alike
+        self._period = self._spec.boundary  # rows this far apart start alike
         programs = triton.cdiv(device.multiprocessors * config.programs_per_sm, self._columns)
         self._most_programs = max(programs // self._period, 1) * self._period
 

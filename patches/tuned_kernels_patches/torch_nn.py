@@ -6,9 +6,7 @@ from tuned_kernels.ops.forwards import trying_first
 
 
 def register() -> None:
-    register_patch("torch.rms_norm", "torch.nn.modules.normalization:RMSNorm.forward", trying_first(layers.rms_norm))
-    register_patch(
-        "torch.layer_norm", "torch.nn.modules.normalization:LayerNorm.forward", trying_first(layers.layer_norm)
-    )
+    register_patch("torch.rms_norm", "torch.nn.modules.normalization:RMSNorm.forward", layers.rms_norm_forward)
+    register_patch("torch.layer_norm", "torch.nn.modules.normalization:LayerNorm.forward", layers.layer_norm_forward)
     register_patch("torch.embedding", "torch.nn.modules.sparse:Embedding.forward", trying_first(layers.embedding))
     register_patch("torch.embedding_bag", "torch.nn.modules.sparse:EmbeddingBag.forward", bags.trying_first)

@@ -17,11 +17,11 @@ __all__ = ["Embedding", "EmbeddingTables", "LayerNorm", "RMSNorm"]
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    forward = trying_first(layers.rms_norm)(inspect.unwrap(torch.nn.RMSNorm.forward))
+    forward = layers.rms_norm_forward(inspect.unwrap(torch.nn.RMSNorm.forward))
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    forward = trying_first(layers.layer_norm)(inspect.unwrap(torch.nn.LayerNorm.forward))
+    forward = layers.layer_norm_forward(inspect.unwrap(torch.nn.LayerNorm.forward))
 
 
 class Embedding(torch.nn.Embedding):

@@ -55,6 +55,23 @@ def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
     return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
 
+def flat_allocator(place: torch.device) -> Callable[[int, torch.dtype], torch.Tensor]:
+    """`torch.empty(count, dtype=dtype, device=place)`, past the dispatcher as in Inductor's code: half the time."""
+
+    def public(count: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(count, dtype=dtype, device=place)
+
+    if place.type != "cuda":
+        return public
+    on_current_device, current_device = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice  # type: ignore[attr-defined]
+    index = place.index
+
+    def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
+        return on_current_device((count,), (1,), dtype) if current_device() == index else public(count, dtype)
+
+    return allocate
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which only serves what `interception` has ruled out.
 

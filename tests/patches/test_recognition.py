@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 import tuned_kernels as tk
 from helpers import DEVICE, assert_rounded, exact_norm, randn
 from tuned_kernels.registry import Declined
-from tuned_kernels.tuning.tuner import Tuner
 from tuned_kernels_patches.recognition import swap
 
 WIDTH = 16
@@ -237,80 +236,6 @@ def test_a_repeated_call_follows_the_grad_mode_a_frozen_weight_and_new_settings(
     tk.enable(include=())
     swapped(x)
     assert kernel_calls() == 1
-
-
-@pytest.fixture
-def routed(monkeypatch):
-    monkeypatch.setattr(Tuner, "routes", lambda self, device: True)
-
-
-def small_calls():
-    return sum(each["calls"] for each in tk.report().fallbacks if "too small" in each["reason"])
-
-
-def assert_alike_when_repeated(stock, swapped, x):
-    """The third call of a kind is the first that takes the shortcut."""
-    for _ in range(3):
-        torch.testing.assert_close(result(swapped, x), result(stock, x))
-
-
-def test_repeated_small_calls_are_counted_meet_their_keys_and_follow_the_layer(routed, launches):
-    stock, swapped = pair(plain)
-    x = randn(3, WIDTH)
-    with torch.no_grad():
-        for _ in range(3):
-            swapped(x)
-    assert len(tk.report().configs) == 1
-    for eps in (0.1, 0.5):
-        stock.eps = swapped.eps = eps
-        assert_alike_when_repeated(stock, swapped, x)
-    assert (small_calls(), len(tk.report().configs), launches) == (9, 2, [])
-    for other in (randn(3, 1), randn(0, WIDTH), randn(WIDTH), x.double()):
-        assert_alike_when_repeated(stock, swapped, other)
-    assert small_calls() == 9
-
-
-def test_a_large_call_after_small_ones_goes_to_triton(routed, monkeypatch):
-    monkeypatch.setattr("tuned_kernels.ops.norm_plan._SMALLEST_WORTH_A_LAUNCH", 4 * WIDTH)
-    layers = pair(plain)
-    for rows in (3, 4, 3):
-        assert_alike_when_repeated(*layers, randn(rows, WIDTH))
-    assert (small_calls(), kernel_calls()) == (6, 3)
-
-
-def handled(self, x):
-    try:
-        return plain(self, x) * self.gain
-    except Exception:
-        return plain(self, x)
-
-
-@pytest.mark.parametrize(
-    ("forward", "shared"),
-    [
-        (lambda self, x: plain(self, x) * getattr(self, "gain", 1), {}),
-        (lambda self, x: plain(self, x) * self.gain if hasattr(self, "gain") else plain(self, x), {}),
-        (lambda self, x: plain(self, x) * self.__dict__.get("gain", 1), {}),
-        (handled, {}),
-        (lambda self, x: plain(self, x) * self.gain, {"gain": 1}),
-    ],
-    ids=["getattr", "hasattr", "dict", "handler", "class default"],
-)
-def test_an_attribute_that_no_layer_had_so_far_is_noticed(forward, shared, routed):
-    stock, swapped = (type("Norm", (Base,), {"forward": forward, **shared}) for _ in range(2))
-    swapped.forward = swap.for_forward(swapped, forward)
-    for attributes in ({}, {"gain": 2}):
-        assert_alike_when_repeated(stock(**attributes).to(DEVICE), swapped(**attributes).to(DEVICE), randn(3, WIDTH))
-    assert small_calls() == 3
-
-
-def test_an_attribute_that_only_another_branch_reads_is_followed(routed):
-    stock, swapped = pair(lambda self, x: self.weight * unit(x, self.other if self.flag else self.eps), flag=False)
-    for attributes in ({}, {"flag": True, "other": 0.5}, {"other": 0.1}):
-        for layer in (stock, swapped):
-            vars(layer).update(attributes)
-        assert_alike_when_repeated(stock, swapped, randn(3, WIDTH))
-    assert small_calls() == 9
 
 
 def test_an_argument_decides_for_each_call():

@@ -13,6 +13,7 @@ from tuned_kernels.ops import support
 from tuned_kernels.ops.forwards import Forward
 from tuned_kernels.ops.norm_call import serve
 from tuned_kernels.ops.norm_plan import UNSIGNABLE
+from tuned_kernels.ops.shortcut import Recipe, autocast_dtype
 from tuned_kernels.registry import Declined
 from tuned_kernels.torch_internals import any_autocast
 from tuned_kernels_patches.recognition import probing, reading
@@ -21,7 +22,7 @@ from tuned_kernels_patches.recognition.probing import GATE, Formula, X
 UNKNOWN_OP = "norm"
 _MOST_PROBES = 256  # for one class, against an argument or attribute that changes at every call
 _ABSENT = object()
-ALL_ABSENT = itertools.repeat(_ABSENT)
+_ALL_ABSENT = itertools.repeat(_ABSENT)
 
 
 class Recogniser:
@@ -31,11 +32,11 @@ class Recogniser:
         self._original, self._owner = original, owner
         self._name = (owner or original).__name__
         self._verdicts: dict[Hashable, Formula | str] = {}
-        self.held: list[str] = []  # the names, among those that the code reads, that have been a tensor's
-        self.flags: list[str] = []  # the others
+        self._held: list[str] = []  # the names, among those that the code reads, that have been a tensor's
+        self._flags: list[str] = []  # the others
         self.refusal = ""
         try:
-            self.flags = sorted(reading.names_used(original, owner))
+            self._flags = sorted(reading.names_used(original, owner))
         except Declined as declined:
             self.refusal = str(declined)
 
@@ -63,21 +64,35 @@ class Recogniser:
         y = serve(form, x, gate, weight, bias, formula.eps, formula.out_dtype)  # type: ignore[arg-type]
         return None if y is None else y.permute([order.index(axis) for axis in range(x.ndim)])
 
-    def known_formula(self, layer: Any, x: Tensor) -> Formula | None:
-        verdict = self._verdicts.get(self._signature(layer, (x,), {}))
-        return verdict if isinstance(verdict, Formula) else None
+    def explain(self, layer: Any, x: Tensor) -> Recipe | None:
+        """Of a call that has been served, if its only tensors are the input and a weight.
+
+        Most names that the code uses are those of tensors' methods. Unless it can do without an attribute, it has not
+        read one that this layer lacks.
+        """
+        if len(self._held) != 1 or not reading.ASKING_FOR_ATTRIBUTES.isdisjoint(self._flags):
+            return None
+        formula = self._verdicts.get(self._signature(layer, (x,), {}))
+        if not isinstance(formula, Formula) or formula.weight is None:
+            return None
+        flags = [
+            name
+            for name in self._flags
+            if name in vars(layer) or (hasattr(self._owner, name) and not hasattr(torch.nn.Module, name))
+        ]
+        return Recipe(formula.form, formula.weight, None, formula.eps, formula.out_dtype, flags)
 
     def _signature(self, layer: Any, values: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         x = values[0]
         if not isinstance(x, Tensor):
             raise TypeError  # before a tracer's proxy records what is read of it
-        flags = tuple(map(layer.__dict__.get, self.flags, ALL_ABSENT))
+        flags = tuple(map(layer.__dict__.get, self._flags, _ALL_ABSENT))
         registered = (*layer._parameters, *layer._buffers, *layer._modules)
         autocast = any_autocast() and autocast_dtype(x)
         parts: list[Any] = [x.dtype, x.ndim, x.shape[-1], x.device, autocast, flags, registered, *kwargs]
         for each in values[1:]:
             parts.append((each.dtype, each.shape == x.shape) if isinstance(each, Tensor) else each)
-        for name in self.held:
+        for name in self._held:
             held = getattr(layer, name, _ABSENT)
             parts.append((held.dtype, held.shape) if isinstance(held, Tensor) else held)
         return tuple(parts)
@@ -93,7 +108,7 @@ class Recogniser:
         others = [each for each in values[1:] if not reading.is_constant(each)]
         if len(others) > 1 or not all(isinstance(each, Tensor) and each.is_floating_point() for each in others):
             return "it is called with arguments that none of our formulas has"
-        attributes = _attributes(layer, (*self.flags, *self.held))
+        attributes = _attributes(layer, (*self._flags, *self._held))
         tensors = {name: each for name, each in attributes.items() if isinstance(each, Tensor)}
         constants = {name: each for name, each in attributes.items() if name not in tensors}
         for name, value in constants.items():
@@ -103,9 +118,9 @@ class Recogniser:
             return "its arguments or attributes keep changing"
         # A parameter that is None here may be a tensor in another instance.
         registered = attributes.keys() - vars(layer)
-        if newly_held := {*tensors, *registered}.intersection(self.flags):
-            self.held = sorted({*self.held, *newly_held})
-            self.flags = [name for name in self.flags if name not in newly_held]
+        if newly_held := {*tensors, *registered}.intersection(self._flags):
+            self._held = sorted({*self._held, *newly_held})
+            self._flags = [name for name in self._flags if name not in newly_held]
             self._verdicts.clear()
         verdict: Formula | str
         try:
@@ -127,10 +142,6 @@ class Recogniser:
         twin: Any = object.__new__(self._owner)
         vars(twin).update({"_parameters": {}, "_buffers": {}, "_modules": {}} | constants | operands)
         return self._original(twin, *args, **kwargs)
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | bool:
-    return torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type)
 
 
 def _attributes(layer: Any, names: tuple[str, ...]) -> dict[str, Any]:

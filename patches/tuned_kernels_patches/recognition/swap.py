@@ -8,32 +8,28 @@ from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.ops import support
 from tuned_kernels.ops.forwards import Forward
+from tuned_kernels.ops.shortcut import with_shortcut
 from tuned_kernels.registry import Declined
 from tuned_kernels_patches.recognition.recogniser import UNKNOWN_OP, Recogniser
-from tuned_kernels_patches.recognition.shortcut import Shortcut
 
 _NO_LAYER = torch.nn.Module()
 
 
 def for_forward(owner: type, original: Forward) -> Forward:
     """A patch's `make`, given the class."""
-    shortcuts = {owner: Shortcut(original, owner)}  # a subclass may override what the forward calls
-    if refusal := shortcuts[owner].recogniser.refusal:
-        raise Declined(refusal)
+    recognisers = {owner: Recogniser(original, owner)}  # a subclass may override what the forward calls
+    if recognisers[owner].refusal:
+        raise Declined(recognisers[owner].refusal)
 
-    @functools.wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             support.leave_to_torch(UNKNOWN_OP, support.COMPILED)
             return original(self, *args, **kwargs)
-        shortcut = shortcuts.get(type(self)) or shortcuts.setdefault(type(self), Shortcut(original, type(self)))
-        if len(args) == 1 and not kwargs:
-            y = shortcut.serve(self, args[0])
-        else:
-            y = shortcut.recogniser.serve(self, (*args, *kwargs.values()), kwargs)
+        recogniser = recognisers.get(type(self)) or recognisers.setdefault(type(self), Recogniser(original, type(self)))
+        y = recogniser.serve(self, (*args, *kwargs.values()), kwargs)
         return original(self, *args, **kwargs) if y is None else y
 
-    return forward
+    return with_shortcut(original, forward, lambda layer, x: recognisers[type(layer)].explain(layer, x))
 
 
 def for_function(original: Forward) -> Forward:

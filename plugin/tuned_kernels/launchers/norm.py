@@ -4,6 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
+from tuned_kernels import torch_internals
 from tuned_kernels.kernels.fold import LINE, FoldSpec, fold
 from tuned_kernels.kernels.norm_backward import norm_backward, norm_backward_sums
 from tuned_kernels.kernels.norm_forward import norm_forward, norm_forward_moments
@@ -86,6 +87,7 @@ class _NormLauncher:
         self._spec = spec
         self._launch = build(variants["main"], device)
         self._launch_wide = build(variants["wide"], device) if "wide" in variants else None
+        self._empty = torch_internals.flat_allocator(device.place)
         self._row_width = spec.groups * spec.width
         self._columns = spec.groups * spec.segments
 
@@ -126,9 +128,7 @@ class NormForward(_NormLauncher):
         other, other_layout = (None, x_layout) if other is None else self._read_other(other)
         y = _dense_like(x, self._y_dtype)
         total = torch.empty_like(y, dtype=self._total_dtype) if self._total_dtype else None
-        moments = (
-            x.new_empty(rows * spec.groups * 2, dtype=torch.float32) if spec.centered or self._launch_wide else None
-        )
+        moments = self._empty(rows * spec.groups * 2, torch.float32) if spec.centered or self._launch_wide else None
         tensors = (x, other, aligned(weight), aligned(bias), y, total, moments)
         if self._launch_wide:
             self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, rows, eps)
@@ -193,9 +193,9 @@ class NormBackward(_NormLauncher):
         grad_x = _dense_like(x, self._x_dtype)
         grad_other = torch.empty_like(grad_x, dtype=self._other_dtype) if self._other_dtype else None
         planes = len(self._sum_dtypes)
-        partials = x.new_empty(planes * programs * spec.partial_stride, dtype=torch.float32) if planes else None
-        wide_sums = x.new_empty(rows * spec.groups * 2, dtype=torch.float32) if self._launch_wide else None
-        sums = [x.new_empty(width, dtype=dtype) for dtype in self._sum_dtypes]
+        partials = self._empty(planes * programs * spec.partial_stride, torch.float32) if planes else None
+        wide_sums = self._empty(rows * spec.groups * 2, torch.float32) if self._launch_wide else None
+        sums = [self._empty(width, dtype) for dtype in self._sum_dtypes]
         tensors = (x, other, aligned(weight), grad_y, moments, grad_x, grad_other, partials, wide_sums)
         if self._launch_wide:
             self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, grad_y_layout, rows, eps)

@@ -44,8 +44,11 @@ def serve(
     if (elements := x.numel()) < plan.fewest_elements:
         if not elements:
             return support.leave_to_torch(form.op, support.EMPTY)
-        if not (any_autocast() and _autocast_would_widen(form, x)):
-            return run_fused(plan, x, weight, bias)
+        if not (any_autocast() and autocast_would_widen(form, x)):
+            tuner.journal.torch_calls[form.op, support.SMALL] += 1
+            if form.kind == "rms":
+                return torch.rms_norm(x, (plan.norm.width,), weight, plan.eps)
+            return torch.layer_norm(x, (plan.norm.width,), weight, bias, plan.eps)
 
     if reason := torch_internals.interception():
         return support.leave_to_torch(form.op, reason)
@@ -88,23 +91,7 @@ def compute(
     return y if total is None else (y, total)
 
 
-def run_fused(plan: Plan, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """PyTorch's operator, for a call of fewer than `plan.fewest_elements`. It checks its own arguments."""
-    plan.tuner.journal.torch_calls[plan.op, support.SMALL] += 1
-    if plan.norm.kind == "rms":
-        return torch.rms_norm(x, (plan.norm.width,), weight, plan.eps)
-    return torch.layer_norm(x, (plan.norm.width,), weight, bias, plan.eps)
-
-
-def fused_plan(form: Form, x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype) -> Plan | None:
-    """Of a call that has just been served: the plan with which its like may go straight to `run_fused`, if small."""
-    if _autocast_would_widen(form, x):
-        return None
-    plan = current().plans.get(signature(form, x, None, weight, None, eps, out_dtype))
-    return plan if isinstance(plan, Plan) else None
-
-
-def _autocast_would_widen(form: Form, x: Tensor) -> bool:
+def autocast_would_widen(form: Form, x: Tensor) -> bool:
     return (
         torch.is_autocast_enabled()
         and x.dtype is not torch.float32

@@ -19,6 +19,8 @@ UNSIGNABLE = (AttributeError, IndexError, RuntimeError, TypeError)
 _MOST_GROUPS = 2**15  # with the segments of wide groups, they must fit a grid's second axis
 # Below this many elements, a launch from Python costs the host more than the kernel saves the GPU.
 _SMALLEST_WORTH_A_LAUNCH = 6 * 2**20
+# Query heads are together up to twice as wide as their model, so their norm is that much larger in a step as small.
+_WIDEST_HEAD = 256
 
 
 class Form(NamedTuple):
@@ -175,5 +177,5 @@ def _decide(
         backward = tuner.slot(NormBackwardKey(norm, weight_grad=needs[2], bias_grad=needs[3]), where)
     plain = norm.kind != "l2" and norm.fusion == "none" and not norm.zero_centered and norm.groups == 1
     fused = plain and all(dtype in (None, norm.x) for dtype in (norm.y, norm.weight, norm.bias))
-    routed = fused and tuner.routes(where)
-    return Plan(form.op, norm, float(eps), tuner, forward, backward, _SMALLEST_WORTH_A_LAUNCH if routed else 1)
+    fewest = _SMALLEST_WORTH_A_LAUNCH * (2 if norm.width <= _WIDEST_HEAD else 1)
+    return Plan(form.op, norm, float(eps), tuner, forward, backward, fewest if fused and tuner.routes(where) else 1)

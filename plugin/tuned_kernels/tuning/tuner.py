@@ -34,6 +34,7 @@ class Tuner:
         self.journal = Journal()
         self.slots: dict[tuple[Key, Device], Slot] = {}
         self.plans: dict[Hashable, Any] = {}  # what the ops have decided for each signature of a call
+        self.kinds: dict[int, list[Any]] = {}  # the calls of norm layers that have a shortcut, by width
         self.choices: dict[tuple[Platform, Key], Config | None] = {}  # the table in force; other keys take defaults
         self.foreign: foreign_choices.Choices = {}  # other libraries' kernels: this rank's choices, then the job's
         self.foreign_agreed: object = None  # a new object at each freeze
@@ -52,6 +53,7 @@ class Tuner:
         self.settings = settings
         self.journal.strict = settings.strict
         self.plans.clear()
+        self.kinds.clear()
 
     def is_deterministic(self) -> bool:
         """Whether nothing may be timed, since a timing differs from run to run."""

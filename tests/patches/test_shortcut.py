@@ -1,0 +1,190 @@
+"""After the freeze a repeated call skips the look-ups, and still follows all that decides its result."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
+
+import tuned_kernels as tk
+from helpers import DEVICE, randn
+from tuned_kernels.tuning.tuner import Tuner, current
+from tuned_kernels_patches.recognition import swap
+
+WIDTH = 16
+LARGE = 8  # rows
+
+
+@pytest.fixture(autouse=True)
+def frozen_and_routed(monkeypatch):
+    monkeypatch.setattr(Tuner, "routes", lambda self, device: self.settings.route == "auto")
+    monkeypatch.setattr("tuned_kernels.ops.norm_plan._SMALLEST_WORTH_A_LAUNCH", LARGE * WIDTH // 2)
+    tk.enable(route="auto", include=())
+    tk.freeze()
+
+
+def plain(self, x):
+    return self.weight * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
+
+
+def classes(forward, **shared):
+    """A class with this forward, and its like with the swapped one."""
+
+    def __init__(self, width=WIDTH):
+        nn.Module.__init__(self)
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), 1e-2
+
+    stock, swapped = (type("Norm", (nn.Module,), {"__init__": __init__, "forward": forward, **shared}) for _ in "12")
+    swapped.forward = swap.for_forward(swapped, forward)
+    return stock, swapped
+
+
+def layers(pair, width=WIDTH, **attributes):
+    stock, swapped = (each(width).to(DEVICE) for each in pair)
+    swapped.load_state_dict({name: each.uniform_(0.5, 2) for name, each in stock.state_dict().items()})
+    for layer in (stock, swapped):
+        vars(layer).update(attributes)
+    return stock, swapped
+
+
+def result(layer, x):
+    y = layer(x)
+    leaves = [each for each in (x, *layer.parameters()) if each.requires_grad]
+    return y, *(torch.autograd.grad(y, leaves, torch.ones_like(y).cumsum(-1)) if y.requires_grad else ())
+
+
+def assert_alike_twice(stock, swapped, x):
+    for _ in range(2):
+        torch.testing.assert_close(result(swapped, x), result(stock, x), rtol=1e-3, atol=1e-3)
+
+
+def routes():
+    """The calls that were small, and those that went to Triton."""
+    report = tk.report()
+    small = sum(each["calls"] for each in report.fallbacks if "too small" in each["reason"])
+    return small, sum(calls["triton"] for calls in report.calls.values())
+
+
+PAIRS = {
+    "recognised": lambda: classes(plain),
+    "RMSNorm": lambda: (nn.RMSNorm, tk.nn.RMSNorm),
+    "LayerNorm": lambda: (nn.LayerNorm, tk.nn.LayerNorm),
+}
+each_pair = pytest.mark.parametrize("make", PAIRS.values(), ids=PAIRS)
+
+
+@each_pair
+def test_a_repeated_small_call_needs_no_plan_and_a_large_one_goes_to_triton(make):
+    pair = layers(make())
+    assert_alike_twice(*pair, randn(3, WIDTH))
+    current().plans.clear()
+    assert_alike_twice(*pair, randn(LARGE - 1, WIDTH))
+    assert (routes(), current().plans) == ((4, 0), {})
+    assert_alike_twice(*pair, randn(LARGE, WIDTH))
+    assert routes() == (4, 2)
+    tk.enable(route="always", include=())
+    assert_alike_twice(*pair, randn(3, WIDTH))
+    assert routes() == (4, 4)
+
+
+CHANGES = {
+    "eps": lambda layer: setattr(layer, "eps", layer.eps * 30 if layer.eps else 0.1),
+    "frozen": lambda layer: layer.requires_grad_(not layer.weight.requires_grad),
+    "weight": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight.detach() + 0.25)),
+    "no bias": lambda layer: setattr(layer, "bias", None),
+    "double": nn.Module.double,
+    "float": nn.Module.float,
+    "eval": nn.Module.eval,
+}
+
+
+@each_pair
+@settings(max_examples=15)
+@given(st.lists(st.tuples(st.sampled_from(list(CHANGES)), st.sampled_from([(3,), (0,), (), (2, 2), (LARGE,)]))))
+def test_any_sequence_of_changes_is_followed(make, changes):
+    current().kinds.clear()
+    pair = layers(make())
+    assert_alike_twice(*pair, randn(3, WIDTH))
+    for change, rows in changes[:4]:
+        for layer in pair:
+            CHANGES[change](layer)
+        assert_alike_twice(*pair, randn(*rows, WIDTH).to(pair[0].weight.dtype))
+
+
+@each_pair
+def test_autocast_and_a_transposed_input_keep_the_stock_dtype_and_order(make):
+    stock, swapped = (layer.bfloat16() for layer in layers(make()))
+    x = randn(2, 3, WIDTH, dtype=torch.bfloat16)
+    for autocast, given_x in [(False, x), (True, x), (False, x.transpose(0, 1))] * 2:
+        with torch.autocast(DEVICE, torch.bfloat16, autocast):
+            results = [layer(given_x) for layer in (stock, swapped)]
+        assert len({(y.dtype, y.stride()) for y in results}) == 1
+
+
+def test_a_weight_or_an_input_that_broadcasts_runs_the_stock_forward():
+    pair = classes(plain)
+    assert_alike_twice(*layers(pair), randn(3, WIDTH))
+    assert_alike_twice(*layers(pair, width=1), randn(3, WIDTH))
+    assert_alike_twice(*layers(pair), randn(3, 1))
+    assert routes() == (2, 0)
+
+
+def test_a_formula_that_depends_on_the_rank_is_followed():
+    pair = layers(classes(lambda self, x: self.weight * x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + self.eps)))
+    for x in (randn(3, WIDTH), randn(2, 3, WIDTH)):
+        assert_alike_twice(*pair, x)
+    assert routes() == (2, 0)
+
+
+def handled(self, x):
+    try:
+        return plain(self, x) * self.gain
+    except Exception:
+        return plain(self, x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "shared"),
+    [
+        (lambda self, x: plain(self, x) * getattr(self, "gain", 1), {}),
+        (lambda self, x: plain(self, x) * self.gain if hasattr(self, "gain") else plain(self, x), {}),
+        (lambda self, x: plain(self, x) * self.__dict__.get("gain", 1), {}),
+        (handled, {}),
+        (lambda self, x: plain(self, x) * self.gain, {"gain": 1}),
+    ],
+    ids=["getattr", "hasattr", "dict", "handler", "class default"],
+)
+def test_an_attribute_that_no_layer_had_so_far_is_noticed(forward, shared):
+    pair = classes(forward, **shared)
+    for attributes in ({}, {"gain": 2}):
+        assert_alike_twice(*layers(pair, **attributes), randn(3, WIDTH))
+    assert routes() == (2, 0)
+
+
+def test_a_subclass_that_overrides_a_helper_has_no_share_in_its_parents_shortcut():
+    pair = classes(lambda self, x: self.helper(x), helper=plain)
+    children = [type("Child", (each,), {"helper": lambda self, x: 2 * plain(self, x)}) for each in pair]
+    for each in (pair, children):
+        assert_alike_twice(*layers(each), randn(3, WIDTH))
+    assert routes() == (2, 0)
+
+
+def test_a_parametrized_weight_is_computed_as_often_in_a_recomputation():
+    stock, swapped = layers((nn.RMSNorm, tk.nn.RMSNorm))
+    for layer in (stock, swapped):
+        parametrize.register_parametrization(layer, "weight", nn.Softplus())
+    x = randn(3, WIDTH)
+    grads = [torch.autograd.grad(checkpoint(each, x, use_reentrant=False).sum(), x) for each in (stock, swapped)]
+    torch.testing.assert_close(*grads)
+
+
+def test_an_eps_that_keeps_changing_leaves_few_kinds_to_try():
+    stock, swapped = layers((nn.LayerNorm, tk.nn.LayerNorm))
+    for eps in range(1, 20):
+        stock.eps = swapped.eps = eps / 10
+        assert_alike_twice(stock, copy.deepcopy(swapped), randn(3, WIDTH))
+    assert len(current().kinds[WIDTH]) == 8

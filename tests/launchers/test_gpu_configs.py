@@ -73,7 +73,7 @@ def test_every_candidate_matches_float64(op, width, dtype):
 def test_rows_that_start_unaligned_are_a_body_and_its_edges(width, dtype, launches):
     check_norm(
         "add_layer_norm",
-        *(randn(19, width, dtype=dtype) for _ in range(2)),
+        *(randn(35, width, dtype=dtype) for _ in range(2)),
         randn(width, dtype=dtype),
         randn(width, dtype=dtype),
     )

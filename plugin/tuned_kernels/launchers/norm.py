@@ -17,7 +17,6 @@ from tuned_kernels.launchers.layout import VECTOR_BYTES, RowReader, aligned, ite
 _SCRATCH = ("float32", VECTOR_BYTES)
 # A tile of unaligned rows is one row, which below this width is too little work for a program.
 _NARROWEST_WITH_EDGES = 1024
-_VECTORS_TO_A_BOUNDARY = 1
 
 
 def full_vector(norm: Norm) -> int:
@@ -51,7 +50,7 @@ def _spec(key: NormForwardKey | NormBackwardKey, config: NormConfig, device: Dev
         residual_grad=norm.fusion == "add" and norm.other != norm.x,
         vector=full_vector(norm) if edges else vector_for(norm.width, *norm.row_dtypes),
         edges=edges,
-        boundary=full_vector(norm) * _VECTORS_TO_A_BOUNDARY if edges else 1,
+        boundary=2 * full_vector(norm) if edges else 1,  # a 32-byte sector, so that no two warps write to one
         tile_rows=config.tile_rows,
         chunk=config.chunk,
         chunks=config.chunks,

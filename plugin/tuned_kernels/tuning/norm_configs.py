@@ -103,7 +103,10 @@ def backward_configs(key: NormBackwardKey, device: Device) -> list[NormConfig]:
         elif configs:
             unpipelined = [config for config in unpipelined if config.lean]
         configs += [config for config in schedules if config.stages > 1][:3] + unpipelined
-    configs = configs[:12] + [config for tile in tiles[:2] for config in _tall_schedule(key, tile, device)]
+    tall = [config for tile in tiles[:2] for config in _tall_schedule(key, tile, device)]
+    # One whose warps all span the row, with no lane masked, is within a few percent of the best at any batch size.
+    steady = [each for each in tall if each.chunk == 256 * _vector(norm) and norm.width % each.chunk == 0]
+    configs = list(dict.fromkeys(steady + configs[:12] + tall))
     return configs or [_segment(norm).config(device, programs, 1, False) for programs in (2, 4)]
 
 

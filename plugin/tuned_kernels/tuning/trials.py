@@ -68,7 +68,7 @@ def _matches(results: Sequence[Tensor | None], expected: Sequence[Tensor | None]
 
 
 class _NormTrial:
-    """A large batch and two small ones: deep pipelines start best, and shallow ones keep up best."""
+    """A large batch and a small one: deep pipelines start best, and shallow ones keep up best."""
 
     def __init__(self, key: NormForwardKey | NormBackwardKey, device: Device) -> None:
         norm, random = key.norm, _Random(device)
@@ -91,7 +91,7 @@ class _NormTrial:
             return [each[first:][:count] if isinstance(each, Tensor) and each.ndim > 1 else each for each in arguments]
 
         quarter = rows // 32 * 8  # so that it starts aligned
-        self._timed = [part(0, rows), *(part(turn * quarter, quarter) for turn in (1, 2) if quarter)]
+        self._timed = [part(0, rows), part(quarter, quarter)] if quarter else [part(0, rows)]
         self._checked = part(0, checked_rows)
         self._expected: Sequence[Tensor | None]
         if isinstance(key, NormForwardKey):

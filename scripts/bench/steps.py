@@ -97,7 +97,9 @@ def qwen3() -> Rows:
     for tokens in (512, 2048, 4096, 8192, 16384):
         ids = draw(tokens, 2048)
         runs = {name: (forwards, lambda ids=ids: step(ids)) for name, forwards in variants.items()}
-        row = take_turns(runs, 22 if tokens <= 4096 else 6)  # a step that the host bounds is noisy
+        row = take_turns(
+            runs, 45 if tokens <= 4096 else 20 if tokens == 8192 else 6
+        )  # a step that the host bounds is noisy
         yield {
             "model": "Qwen3-0.6B",
             "tokens": tokens,
@@ -114,7 +116,7 @@ def fused() -> Rows:
         for tokens in (512, 32768):
             ids = draw(tokens, 512)
             runs = {name: (forwards, lambda ids=ids, step=step: step(ids)) for name, forwards in variants.items()}
-            yield {"model": name, "tokens": tokens, **take_turns(runs, 10 if tokens == 512 else 2)}
+            yield {"model": name, "tokens": tokens, **take_turns(runs, 20 if tokens == 512 else 2)}
 
 
 def _launcher(x: torch.Tensor, backward: bool) -> Any:
@@ -171,8 +173,11 @@ def host() -> Rows:
 
     for route in ("always", "auto"):
         ours = restart(route=route)
-        ms = take_turns({"ours": (ours, chain), "stock": ({}, chain)}, 3)["ms"]
-        yield {"route": route, "us": {name: each * 1000 / depth for name, each in ms.items()}}
+        chain()
+        tuned_kernels.freeze()
+        row = take_turns({"ours": (ours, chain), "stock": ({}, chain)}, 3)
+        us = {name: each * 1000 / depth for name, each in row["ms"].items()}
+        yield {"route": route, "us": us, "error": row["error"]}
 
 
 def lengths() -> Rows:

@@ -1,6 +1,6 @@
 """Time whole steps. The variants take turns in one process, since the host's speed drifts."""
 
-import operator
+import math
 import random
 import statistics
 import time
@@ -11,6 +11,8 @@ import torch
 
 Forwards = dict[type, Callable[..., Any]]
 
+_FEWEST_ROUNDS = 8
+
 
 def use(forwards: Forwards) -> None:
     """Switch between patched and stock layers without disturbing the freeze."""
@@ -19,15 +21,17 @@ def use(forwards: Forwards) -> None:
 
 
 def take(runs: dict[str, tuple[Forwards, Callable[[], Any]]], seconds: float) -> dict[str, Any]:
-    """Median milliseconds and peak bytes of each run, in rounds of a shuffled order.
+    """Milliseconds and peak bytes of each run, in rounds of a shuffled order.
 
-    A time counts as a share of its round's, which takes the drift out.
+    A time counts against the first run's in its round, which takes the drift out, and `error` is the standard error
+    of that ratio. A run that is clearly apart from the first drops out, and leaves its time to the close ones.
     """
     times: dict[str, list[float]] = {name: [] for name in runs}
+    first, *others = runs
     peaks = {}
     order, deadline = random.Random(0), float("inf")
-    while time.perf_counter() < deadline or len(next(iter(times.values()))) < 7:
-        for name in order.sample(list(runs), len(runs)):
+    while len(times[first]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        for name in order.sample([first, *others], 1 + len(others)):
             use(runs[name][0])
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
@@ -37,7 +41,26 @@ def take(runs: dict[str, tuple[Forwards, Callable[[], Any]]], seconds: float) ->
             times[name].append(time.perf_counter() - began)
             peaks[name] = torch.cuda.max_memory_allocated()
         deadline = min(deadline, time.perf_counter() + seconds)
-    rounds = [statistics.geometric_mean(each) for each in zip(*times.values(), strict=True)][1:]
-    shares = {name: statistics.median(map(operator.truediv, each[1:], rounds)) for name, each in times.items()}
-    ms = {name: share * statistics.median(rounds) * 1000 for name, share in shares.items()}
-    return {"ms": ms, "peak_bytes": peaks, "rounds": len(rounds)}
+        if len(times[first]) >= _FEWEST_ROUNDS:
+            close = [name for name in others if not _is_settled(*_log_ratio(times[name], times[first]))]
+            others = close or others
+    ratios = {name: _log_ratio(each, times[first]) for name, each in times.items()}
+    typical_ms = statistics.median(times[first][1:]) * 1000
+    return {
+        "ms": {name: typical_ms * math.exp(ratio) for name, (ratio, _) in ratios.items()},
+        "error": {name: error for name, (_, error) in ratios.items() if name != first},
+        "peak_bytes": peaks,
+        "rounds": {name: len(each) - 1 for name, each in times.items()},
+    }
+
+
+def _log_ratio(times: list[float], base: list[float]) -> tuple[float, float]:
+    """Its mean and standard error, less the first round, which warms up. The outer tenths are clipped."""
+    logs = sorted(math.log(each / other) for each, other in zip(times[1:], base[1:], strict=False))
+    outer = len(logs) // 10
+    clipped = [min(max(each, logs[outer]), logs[-1 - outer]) for each in logs]
+    return statistics.fmean(clipped), statistics.stdev(clipped) * math.sqrt(len(logs)) / (len(logs) - 2 * outer)
+
+
+def _is_settled(log_ratio: float, error: float) -> bool:
+    return abs(log_ratio) > 0.04 + 6 * error

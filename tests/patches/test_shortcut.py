@@ -188,3 +188,19 @@ def test_an_eps_that_keeps_changing_leaves_few_kinds_to_try():
         stock.eps = swapped.eps = eps / 10
         assert_alike_twice(stock, copy.deepcopy(swapped), randn(3, WIDTH))
     assert len(current().kinds[WIDTH]) == 8
+
+
+def test_a_repeated_small_look_up_needs_no_plan_and_a_large_one_goes_to_triton(monkeypatch):
+    monkeypatch.setattr("tuned_kernels.ops.embeddings.MOST_ROUTED", 4)
+    layer, small, large = nn.Embedding(9, WIDTH, device=DEVICE), *(torch.arange(n, device=DEVICE) // 2 for n in (4, 5))
+    stock = [result(layer, ids) for ids in (small, large)]
+    tk.enable(route="auto", include=("torch.embedding",))
+    layer(small)
+    current().plans.clear()
+    torch.testing.assert_close(result(layer, small), stock[0])
+    assert (routes(), current().plans) == ((2, 0), {})
+    torch.testing.assert_close(result(layer, large), stock[1])
+    assert routes() == (2, 1)
+    tk.enable(route="always", include=("torch.embedding",))
+    torch.testing.assert_close(result(layer, small), stock[0])
+    assert routes() == (2, 2)

@@ -16,7 +16,7 @@ from tuned_kernels.ops import checks, support
 from tuned_kernels.tuning.tuner import Slot, current
 
 NO_PADDING = -1
-_MOST_ROUTED = 3072  # up to this many tokens PyTorch's backward is one launch, and ours five
+MOST_ROUTED = 3072  # up to this many tokens PyTorch's backward is one launch, and ours five
 _MOST = 2**31 - 2  # rows of a table, and tokens: each takes half of a sort key
 _TOO_MANY = "the batch has 2³¹ tokens"
 
@@ -78,8 +78,10 @@ def serve(ids: Tensor, weight: Tensor, padding_id: int, vocab_start: int | None,
         reason = plan
     elif not 0 < (tokens := ids.numel()) <= _MOST:
         reason = _TOO_MANY if tokens else support.EMPTY
-    elif routed and tokens <= _MOST_ROUTED and current().routes(plan.device):
+    elif routed and tokens <= MOST_ROUTED and current().routes(plan.device):
         reason = support.SMALL
+        if current().frozen:
+            current().routed_widths.add(weight.shape[1])
     elif plan.launcher or current().build(plan):
         current().journal.triton_calls["embedding"] += 1
         looked_up: Tensor = _apply(weight, ids, padding_id, vocab_start, plan)

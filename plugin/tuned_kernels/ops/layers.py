@@ -12,6 +12,7 @@ from tuned_kernels.ops.forwards import Forward, trying_first
 from tuned_kernels.ops.norm_call import serve
 from tuned_kernels.ops.norm_plan import Form
 from tuned_kernels.ops.shortcut import Recipe, with_shortcut
+from tuned_kernels.tuning.tuner import current
 
 RMS_NORM = Form("rms_norm", "rms")
 L2_NORM = Form("l2_norm", "l2")
@@ -78,6 +79,11 @@ def embedding(layer: torch.nn.Embedding, ids: Tensor, routed: bool = True) -> Te
     if reason := support.look_up_obstacle(layer):
         support.leave_to_torch("embedding", reason)
         return None
+    if routed and not is_dynamo_compiling() and type(ids) is Tensor:
+        tuner, tokens = current(), ids.numel()  # a tensor under torch.jit.trace
+        if type(tokens) is int and 0 < tokens <= embeddings.MOST_ROUTED and layer.embedding_dim in tuner.routed_widths:
+            tuner.journal.torch_calls["embedding", support.SMALL] += 1
+            return None
     weight, padding_idx = layer.weight, layer.padding_idx
     if padding_idx is not None and padding_idx < 0:
         support.leave_to_torch("embedding", "padding_idx was made negative after the layer was built")

@@ -35,6 +35,7 @@ class Tuner:
         self.slots: dict[tuple[Key, Device], Slot] = {}
         self.plans: dict[Hashable, Any] = {}  # what the ops have decided for each signature of a call
         self.kinds: dict[int, list[Any]] = {}  # the calls of norm layers that have a shortcut, by width
+        self.routed_widths: set[int] = set()  # of the embeddings whose small calls have one
         self.choices: dict[tuple[Platform, Key], Config | None] = {}  # the table in force; other keys take defaults
         self.foreign: foreign_choices.Choices = {}  # other libraries' kernels: this rank's choices, then the job's
         self.foreign_agreed: object = None  # a new object at each freeze
@@ -54,6 +55,7 @@ class Tuner:
         self.journal.strict = settings.strict
         self.plans.clear()
         self.kinds.clear()
+        self.routed_widths.clear()
 
     def is_deterministic(self) -> bool:
         """Whether nothing may be timed, since a timing differs from run to run."""

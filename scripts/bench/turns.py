@@ -55,12 +55,12 @@ def take(runs: dict[str, tuple[Forwards, Callable[[], Any]]], seconds: float) ->
 
 
 def _log_ratio(times: list[float], base: list[float]) -> tuple[float, float]:
-    """Its mean and standard error, less the first round, which warms up. The outer tenths are clipped."""
+    """Its mean and standard error, less the first round, which warms up. The outer fifths are clipped."""
     logs = sorted(math.log(each / other) for each, other in zip(times[1:], base[1:], strict=False))
-    outer = len(logs) // 10
+    outer = len(logs) // 5
     clipped = [min(max(each, logs[outer]), logs[-1 - outer]) for each in logs]
     return statistics.fmean(clipped), statistics.stdev(clipped) * math.sqrt(len(logs)) / (len(logs) - 2 * outer)
 
 
 def _is_settled(log_ratio: float, error: float) -> bool:
-    return abs(log_ratio) > 0.04 + 6 * error
+    return error < 0.025 and abs(log_ratio) > 0.04 + 6 * error

@@ -56,15 +56,18 @@ def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
 
 
 def flat_allocator(place: torch.device) -> Callable[[int, torch.dtype], torch.Tensor]:
-    """`torch.empty(count, dtype=dtype, device=place)`, past the dispatcher as in Inductor's code: half the time."""
+    """`torch.empty(count, dtype=dtype, device=place)`, past the dispatcher as in Inductor's code: half the time.
+
+    No dispatch mode sees it, and deterministic mode does not fill it.
+    """
 
     def public(count: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(count, dtype=dtype, device=place)
 
-    if place.type != "cuda":
+    on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if place.type != "cuda" or on_current_device is None:
         return public
-    on_current_device, current_device = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice  # type: ignore[attr-defined]
-    index = place.index
+    current_device, index = torch._C._cuda_getDevice, place.index
 
     def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
         return on_current_device((count,), (1,), dtype) if current_device() == index else public(count, dtype)

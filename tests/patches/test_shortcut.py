@@ -1,6 +1,7 @@
 """After the freeze a repeated call skips the look-ups, and still follows all that decides its result."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as tk
 from helpers import DEVICE, randn
+from tuned_kernels.ops import shortcut
 from tuned_kernels.tuning.tuner import Tuner, current
 from tuned_kernels_patches.recognition import swap
 
@@ -91,6 +93,25 @@ def test_a_repeated_small_call_needs_no_plan_and_a_large_one_goes_to_triton(make
     assert routes() == (4, 4)
 
 
+@pytest.mark.parametrize("kind", ["RMSNorm", "LayerNorm"])
+def test_a_layer_with_no_weight_has_a_shortcut_for_its_own_width_only(kind):
+    stock, swapped = (each(WIDTH, elementwise_affine=False) for each in PAIRS[kind]())
+    assert_alike_twice(stock, swapped, randn(3, WIDTH))
+    current().plans.clear()
+    assert_alike_twice(stock, swapped, randn(2, WIDTH))
+    assert (routes(), current().plans) == ((4, 0), {})
+    assert_alike_twice(*layers(PAIRS[kind]()), randn(2, WIDTH))
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        type(swapped)(WIDTH + 1, elementwise_affine=False)(randn(2, WIDTH))
+
+
+def test_a_layer_that_can_have_no_shortcut_is_tried_once(monkeypatch):
+    tries = mock.Mock(wraps=shortcut._kind_of)
+    monkeypatch.setattr(shortcut, "_kind_of", tries)
+    assert_alike_twice(*(layer.double() for layer in layers(PAIRS["LayerNorm"]())), randn(3, WIDTH).double())
+    assert tries.call_count == 1
+
+
 CHANGES = {
     "eps": lambda layer: setattr(layer, "eps", layer.eps * 30 if layer.eps else 0.1),
     "frozen": lambda layer: layer.requires_grad_(not layer.weight.requires_grad),
@@ -107,6 +128,7 @@ CHANGES = {
 @given(st.lists(st.tuples(st.sampled_from(list(CHANGES)), st.sampled_from([(3,), (0,), (), (2, 2), (LARGE,)]))))
 def test_any_sequence_of_changes_is_followed(make, changes):
     current().kinds.clear()
+    current().unexplained.clear()
     pair = layers(make())
     assert_alike_twice(*pair, randn(3, WIDTH))
     for change, rows in changes[:4]:

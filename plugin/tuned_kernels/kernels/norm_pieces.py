@@ -61,6 +61,7 @@ def cut_row(segment: tl.tensor, spec: tl.constexpr) -> tl.tuple:
         columns = index * spec.chunk + tl.arange(0, spec.chunk)[None, :]
         pieces += ((columns, columns < end),)
     if spec.edges:
+        # The head has `first` columns, and the tail the rest: under a boundary and a vector in all, so they fit.
         slots = tl.arange(0, 2 * spec.boundary)[None, :]
         pieces += ((tl.where(slots < first, slots, end + slots) - first, end + slots < spec.width),)
     return pieces, first

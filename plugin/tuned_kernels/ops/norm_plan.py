@@ -117,7 +117,10 @@ def signature(
     eps: float,
     out_dtype: torch.dtype | None,
 ) -> Hashable:
-    """All that a plan depends on. Bad arguments raise one of `UNSIGNABLE`, here or when it is hashed."""
+    """All that a plan depends on. Bad arguments raise one of `UNSIGNABLE`, here or when it is hashed.
+
+    What also changes the result of a small call must be compared in `shortcut` too.
+    """
     if type(x) not in support.PLAIN:
         raise TypeError  # before a tracer's proxy records what is read of it
     return (

@@ -47,11 +47,12 @@ class _Kind:
     dtype: torch.dtype
     is_cuda: bool
     autocast: torch.dtype | bool
+    shape: tuple[int]
     weight: str
     weight_type: type
-    weight_dtype: torch.dtype
-    shape: tuple[int]
+    weight_dtype: torch.dtype | None
     bias: str | None
+    bias_type: type
     bias_dtype: torch.dtype | None
     read_flags: Callable[[dict[str, Any]], Any]
     flags: Any
@@ -80,9 +81,9 @@ def with_shortcut(original: Forward, general: Forward, explain: Callable[[Any, T
                         and each.is_cuda is x.is_cuda
                         and each.autocast is (any_autocast() and autocast_dtype(x))
                         and each.weight_type is type(weight)
-                        and each.weight_dtype is weight.dtype
-                        and each.shape == weight.shape
-                        and each.bias_dtype is (None if bias is None else type(bias) is type(weight) and bias.dtype)
+                        and (weight is None or (each.weight_dtype is weight.dtype and each.shape == weight.shape))
+                        and each.bias_type is type(bias)
+                        and (bias is None or each.bias_dtype is bias.dtype)
                         and each.flags == each.read_flags(attributes)
                         and (not each.inherited or each.inherited.isdisjoint(attributes))
                     ):
@@ -92,9 +93,13 @@ def with_shortcut(original: Forward, general: Forward, explain: Callable[[Any, T
             kinds = None
         if kind is None:
             y = general(self, x)
-            if tuner.frozen and kinds is not None and len(kinds) < _MOST_KINDS:
+            if tuner.frozen and kinds is not None and len(kinds) < _MOST_KINDS and id(self) not in tuner.unexplained:
                 with contextlib.suppress(*UNSIGNABLE):
-                    _remember(explain(self, x), original, self, x)
+                    kind = _kind_of(explain(self, x), original, self, x)
+                if kind is None:
+                    tuner.unexplained.add(id(self))
+                else:
+                    tuner.kinds.setdefault(shape[-1], []).append(kind)
             return y
 
         form, _, _, eps, out_dtype, _ = kind.recipe
@@ -113,34 +118,34 @@ def autocast_dtype(x: Tensor) -> torch.dtype | bool:
     return torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type)
 
 
-def _remember(recipe: Recipe | None, original: Forward, layer: Any, x: Tensor) -> None:
+def _kind_of(recipe: Recipe | None, original: Forward, layer: Any, x: Tensor) -> _Kind | None:
     # A weight that is a property computes or communicates each time that it is read.
     if recipe is None or any(name and hasattr(type(layer), name) for name in (recipe.weight, recipe.bias)):
-        return
+        return None
     weight, bias = getattr(layer, recipe.weight), getattr(layer, recipe.bias) if recipe.bias else None
     plan = current().plans.get(signature(recipe.form, x, None, weight, bias, recipe.eps, recipe.out_dtype))
-    if not isinstance(plan, Plan) or weight is None or type(bias) not in (type(weight), type(None)):
-        return
+    if not isinstance(plan, Plan):
+        return None
     own = [name for name in recipe.flags if name in vars(layer)]
-    read_flags = operator.itemgetter(*own or ["training"])  # it needs a name
-    kind = _Kind(
-        recipe._replace(eps=plan.eps),
-        original,
-        type(layer),
-        x.ndim,
-        x.dtype,
-        x.is_cuda,
-        any_autocast() and autocast_dtype(x),
-        recipe.weight,
-        type(weight),
-        weight.dtype,
-        tuple(weight.shape),
-        recipe.bias,
-        None if bias is None else bias.dtype,
-        read_flags,
-        read_flags(vars(layer)),
-        frozenset(recipe.flags).difference(own),
-        0 if autocast_would_widen(recipe.form, x) else plan.fewest_elements,
-        (plan.op, SMALL),
+    read_flags = operator.itemgetter(*own) if own else lambda attributes: None
+    return _Kind(
+        recipe=recipe._replace(eps=plan.eps),
+        original=original,
+        owner=type(layer),
+        ndim=x.ndim,
+        dtype=x.dtype,
+        is_cuda=x.is_cuda,
+        autocast=any_autocast() and autocast_dtype(x),
+        shape=(x.shape[-1],),
+        weight=recipe.weight,
+        weight_type=type(weight),
+        weight_dtype=None if weight is None else weight.dtype,
+        bias=recipe.bias,
+        bias_type=type(bias),
+        bias_dtype=None if bias is None else bias.dtype,
+        read_flags=read_flags,
+        flags=read_flags(vars(layer)),
+        inherited=frozenset(recipe.flags).difference(own),
+        fewest_elements=0 if autocast_would_widen(recipe.form, x) else plan.fewest_elements,
+        counted_as=(plan.op, SMALL),
     )
-    current().kinds.setdefault(x.shape[-1], []).append(kind)

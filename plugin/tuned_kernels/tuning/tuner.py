@@ -35,6 +35,7 @@ class Tuner:
         self.slots: dict[tuple[Key, Device], Slot] = {}
         self.plans: dict[Hashable, Any] = {}  # what the ops have decided for each signature of a call
         self.kinds: dict[int, list[Any]] = {}  # the calls of norm layers that have a shortcut, by width
+        self.unexplained: set[int] = set()  # the ids of norm layers that were tried for one in vain
         self.routed_widths: set[int] = set()  # of the embeddings whose small calls have one
         self.choices: dict[tuple[Platform, Key], Config | None] = {}  # the table in force; other keys take defaults
         self.foreign: foreign_choices.Choices = {}  # other libraries' kernels: this rank's choices, then the job's
@@ -55,6 +56,7 @@ class Tuner:
         self.journal.strict = settings.strict
         self.plans.clear()
         self.kinds.clear()
+        self.unexplained.clear()
         self.routed_widths.clear()
 
     def is_deterministic(self) -> bool:

@@ -2,6 +2,7 @@ import os
 
 for name in [name for name in os.environ if name.startswith("TUNED_KERNELS")]:
     del os.environ[name]
+os.environ["TUNED_KERNELS_ROUTE"] = "always"  # also for the processes that a module's fixture starts
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
@@ -32,7 +33,6 @@ def pytest_runtest_setup(item):
 def fresh_plugin(tmp_path, monkeypatch):
     """The plugin is off, has met no key, sends every call to Triton, and has a cache folder of its own."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("TUNED_KERNELS_ROUTE", "always")
     start_afresh(Settings(route="always", table="none"))
     torch.manual_seed(0)
     yield

@@ -93,6 +93,16 @@ def test_a_repeated_small_call_needs_no_plan_and_a_large_one_goes_to_triton(make
     assert routes() == (4, 4)
 
 
+@each_pair
+@pytest.mark.parametrize(
+    ("tokens", "heads", "on_triton"), [(3, 1, False), (3, 2, False), (4, 1, True), (2, 4, True), (1, 7, False)]
+)
+def test_heads_of_few_tokens_are_routed_up_to_twice_the_size(make, tokens, heads, on_triton, monkeypatch):
+    monkeypatch.setattr("tuned_kernels.ops.norm_plan._FEWEST_TOKENS", 4)
+    assert_alike_twice(*layers(make()), randn(1, tokens, heads, WIDTH))  # once by the plan, once by the shortcut
+    assert routes() == ((0, 2) if on_triton else (2, 0))
+
+
 @pytest.mark.parametrize("kind", ["RMSNorm", "LayerNorm"])
 def test_a_layer_with_no_weight_has_a_shortcut_for_its_own_width_only(kind):
     stock, swapped = (each(WIDTH, elementwise_affine=False) for each in PAIRS[kind]())

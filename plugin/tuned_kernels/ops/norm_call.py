@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from tuned_kernels import torch_internals
 from tuned_kernels.launchers import reference
 from tuned_kernels.ops import dtensor, support
-from tuned_kernels.ops.norm_plan import UNSIGNABLE, Form, Plan, check, describe, make_plan, signature
+from tuned_kernels.ops.norm_plan import UNSIGNABLE, Form, Plan, check, describe, has_few_tokens, make_plan, signature
 from tuned_kernels.torch_internals import any_autocast, arrived, is_in_flight
 from tuned_kernels.tuning.tuner import current
 
@@ -41,7 +41,7 @@ def serve(
             return dtensor.on_shards(on_shard, x, other, weight, bias)
         return support.leave_to_torch(form.op, plan)
 
-    if (elements := x.numel()) < plan.fewest_elements:
+    if (elements := x.numel()) < plan.fewest_elements or (elements < plan.fewest_of_heads and has_few_tokens(x)):
         if not elements:
             return support.leave_to_torch(form.op, support.EMPTY)
         if not (any_autocast() and autocast_would_widen(form, x)):

@@ -1,6 +1,7 @@
 """All that can be decided once about a norm's call: whether it is valid, its keys, and its route."""
 
 import contextlib
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,7 +21,9 @@ _MOST_GROUPS = 2**15  # with the segments of wide groups, they must fit a grid's
 # Below this many elements, a launch from Python costs the host more than the kernel saves the GPU.
 _SMALLEST_WORTH_A_LAUNCH = 6 * 2**20
 # Query heads are together up to twice as wide as their model, so their norm is that much larger in a step as small.
+# Key heads are not, and only the count of tokens tells the two apart.
 _WIDEST_HEAD = 256
+_FEWEST_TOKENS = 6144
 
 
 class Form(NamedTuple):
@@ -43,6 +46,11 @@ class Plan:
     forward: Slot
     backward: Slot | None  # None if nothing needs a gradient
     fewest_elements: int  # that go to Triton; smaller calls go to PyTorch's fused operator
+    fewest_of_heads: int  # the same for a call that `has_few_tokens`, or 0
+
+
+def has_few_tokens(heads: Tensor) -> bool:
+    return math.prod(heads.shape[:-2]) < _FEWEST_TOKENS
 
 
 def check(form: Form, x: Any, other: Any, weight: Any, bias: Any, eps: Any, out_dtype: Any) -> None:
@@ -180,5 +188,7 @@ def _decide(
         backward = tuner.slot(NormBackwardKey(norm, weight_grad=needs[2], bias_grad=needs[3]), where)
     plain = norm.kind != "l2" and norm.fusion == "none" and not norm.zero_centered and norm.groups == 1
     fused = plain and all(dtype in (None, norm.x) for dtype in (norm.y, norm.weight, norm.bias))
-    fewest = _SMALLEST_WORTH_A_LAUNCH * (2 if norm.width <= _WIDEST_HEAD else 1)
-    return Plan(form.op, norm, float(eps), tuner, forward, backward, fewest if fused and tuner.routes(where) else 1)
+    routed = fused and tuner.routes(where)
+    fewest = _SMALLEST_WORTH_A_LAUNCH if routed else 1
+    fewest_of_heads = 2 * fewest if routed and norm.width <= _WIDEST_HEAD else 0
+    return Plan(form.op, norm, float(eps), tuner, forward, backward, fewest, fewest_of_heads)

@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.ops.forwards import Forward
 from tuned_kernels.ops.norm_call import autocast_would_widen, serve
-from tuned_kernels.ops.norm_plan import UNSIGNABLE, Form, Plan, signature
+from tuned_kernels.ops.norm_plan import UNSIGNABLE, Form, Plan, has_few_tokens, signature
 from tuned_kernels.ops.support import SMALL
 from tuned_kernels.torch_internals import any_autocast
 from tuned_kernels.tuning.tuner import current
@@ -58,6 +58,7 @@ class _Kind:
     flags: Any
     inherited: frozenset[str]  # flags that the instance leaves to its class
     fewest_elements: int
+    fewest_of_heads: int
     counted_as: tuple[str, str]
 
 
@@ -103,7 +104,8 @@ def with_shortcut(original: Forward, general: Forward, explain: Callable[[Any, T
             return y
 
         form, _, _, eps, out_dtype, _ = kind.recipe
-        if 0 < x.numel() < kind.fewest_elements:
+        elements = x.numel()
+        if elements and (elements < kind.fewest_elements or (elements < kind.fewest_of_heads and has_few_tokens(x))):
             tuner.journal.torch_calls[kind.counted_as] += 1
             if form.kind == "rms":
                 return torch.rms_norm(x, kind.shape, weight, eps)
@@ -128,6 +130,7 @@ def _kind_of(recipe: Recipe | None, original: Forward, layer: Any, x: Tensor) ->
         return None
     own = [name for name in recipe.flags if name in vars(layer)]
     read_flags = operator.itemgetter(*own) if own else lambda attributes: None
+    routed = not autocast_would_widen(recipe.form, x)
     return _Kind(
         recipe=recipe._replace(eps=plan.eps),
         original=original,
@@ -146,6 +149,7 @@ def _kind_of(recipe: Recipe | None, original: Forward, layer: Any, x: Tensor) ->
         read_flags=read_flags,
         flags=read_flags(vars(layer)),
         inherited=frozenset(recipe.flags).difference(own),
-        fewest_elements=0 if autocast_would_widen(recipe.form, x) else plan.fewest_elements,
+        fewest_elements=plan.fewest_elements if routed else 0,
+        fewest_of_heads=plan.fewest_of_heads if routed else 0,
         counted_as=(plan.op, SMALL),
     )

@@ -71,13 +71,20 @@ def norm_limits() -> str:
         for least, most in ((64, 8192), (12288, 16384), (32768, 131072))
         if (chosen := [row for row in load("norms", "widths") if row["op"] == op and least <= row["width"] <= most])
     ]
-    for label, suite, base in (
-        ("fp32 LayerNorm, each width from 8170 to 8192, over the copy", "ragged", "copy"),
-        ("width 4096, 4096 to 131,072 tokens, over the best candidate", "tokens", "best candidate"),
-    ):
-        if chosen := load("norms", suite):
-            rows.append(worst(label, chosen, base))
+    rows.append(
+        worst("width 4096, 4096 to 131,072 tokens, over the best candidate", load("norms", "tokens"), "best candidate")
+    )
     return table(("our time", "forward", "backward"), rows)
+
+
+def ragged() -> str:
+    def slowest_share(name: str, direction: int) -> str:
+        speeds = [row["moved_bytes"][direction] / row["us"]["ours"][direction] for row in load(name, "ragged")]
+        return f"{min(speeds) / max(speeds):.1%}"
+
+    cards = {"H100": "ragged_h100", "H200": "norms"}
+    rows = ([card, slowest_share(name, 0), slowest_share(name, 1)] for card, name in cards.items())
+    return table(("card", "forward", "backward"), rows)
 
 
 def embedding(field: str, columns: tuple[str, ...]) -> str:
@@ -100,7 +107,7 @@ def steps() -> str:
     rows = [
         [
             row["model"],
-            f"{row['tokens']}{' †' * row.get('older_build', False)}",
+            row["tokens"],
             *(f"{row['ms'][name]:.1f}" if name in row["ms"] else "" for name in STEP_VARIANTS),
         ]
         for row in (*load("steps", "qwen3"), *load("steps", "fused"))
@@ -207,6 +214,7 @@ def main() -> None:
         "norm means": norm_means(),
         "norms": norms(),
         "norm limits": norm_limits(),
+        "ragged": ragged(),
         "main_grad": embedding("main_grad_us", ("floor", "ours", "stock Megatron", "Megatron fused", "index_add_")),
         "dense": embedding("dense_us", ("ours", "PyTorch")),
     }

@@ -14,6 +14,12 @@ def main() -> None:
     trainer.train(arguments.resume_from_checkpoint)
     trainer.save_state()
 
+    # A gloo thread that outlives the interpreter aborts it, and torch can deadlock if DDP is the last to hold a group.
+    accelerator = trainer.accelerator
+    del trainer
+    accelerator.free_memory()
+    accelerator.end_training()
+
 
 if __name__ == "__main__":
     main()

@@ -40,7 +40,9 @@ class Recipe(NamedTuple):
 
 @dataclass(slots=True)
 class _Kind:
-    recipe: Recipe
+    form: Form
+    eps: float
+    out_dtype: torch.dtype | None
     original: Forward
     owner: type
     ndim: int
@@ -103,14 +105,13 @@ def with_shortcut(original: Forward, general: Forward, explain: Callable[[Any, T
                     tuner.kinds.setdefault(shape[-1], []).append(kind)
             return y
 
-        form, _, _, eps, out_dtype, _ = kind.recipe
         elements = x.numel()
         if elements and (elements < kind.fewest_elements or (elements < kind.fewest_of_heads and has_few_tokens(x))):
             tuner.journal.torch_calls[kind.counted_as] += 1
-            if form.kind == "rms":
-                return torch.rms_norm(x, kind.shape, weight, eps)
-            return torch.layer_norm(x, kind.shape, weight, bias, eps)
-        y = serve(form, x, None, weight, bias, eps, out_dtype)
+            if kind.form.kind == "rms":
+                return torch.rms_norm(x, kind.shape, weight, kind.eps)
+            return torch.layer_norm(x, kind.shape, weight, bias, kind.eps)
+        y = serve(kind.form, x, None, weight, bias, kind.eps, kind.out_dtype)
         return original(self, x) if y is None else y
 
     return forward
@@ -132,7 +133,9 @@ def _kind_of(recipe: Recipe | None, original: Forward, layer: Any, x: Tensor) ->
     read_flags = operator.itemgetter(*own) if own else lambda attributes: None
     routed = not autocast_would_widen(recipe.form, x)
     return _Kind(
-        recipe=recipe._replace(eps=plan.eps),
+        form=recipe.form,
+        eps=plan.eps,
+        out_dtype=recipe.out_dtype,
         original=original,
         owner=type(layer),
         ndim=x.ndim,

@@ -67,7 +67,8 @@ def flat_allocator(place: torch.device) -> Callable[[int, torch.dtype], torch.Te
     on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if place.type != "cuda" or on_current_device is None:
         return public
-    current_device, index = torch._C._cuda_getDevice, place.index
+    current_device, _ = cuda_accessors()
+    index = place.index
 
     def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
         return on_current_device((count,), (1,), dtype) if current_device() == index else public(count, dtype)

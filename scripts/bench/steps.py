@@ -94,12 +94,11 @@ def qwen3() -> Rows:
         }
     step = trainer(models.qwen3())
     freeze_peak = warm_up(step, draw(512, 2048))
-    for tokens in (512, 2048, 4096, 8192, 16384):
+    # A step that the host bounds is noisy, and needs longer.
+    for tokens, seconds in ((512, 45), (2048, 45), (4096, 45), (8192, 20), (16384, 6)):
         ids = draw(tokens, 2048)
         runs = {name: (forwards, lambda ids=ids: step(ids)) for name, forwards in variants.items()}
-        row = take_turns(
-            runs, 45 if tokens <= 4096 else 20 if tokens == 8192 else 6
-        )  # a step that the host bounds is noisy
+        row = take_turns(runs, seconds)
         yield {
             "model": "Qwen3-0.6B",
             "tokens": tokens,

@@ -13,9 +13,9 @@ def autoload() -> None:
         or any(argument == "-h" or argument.replace("_", "-").startswith(_FLAGS) for argument in sys.argv)
         or any(map(_is_accelerate, sys.orig_argv))
     ):
-        from tuned_kernels import entrances
+        from tuned_kernels import startup
 
-        entrances.start_up()
+        startup.start_up()
 
 
 def _is_accelerate(argument: str) -> bool:

@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 import tuned_kernels as tk  # noqa: E402
 from helpers import ON_GPU  # noqa: E402
 from tuned_kernels.settings import Settings  # noqa: E402
-from tuned_kernels.tuning.tuner import start_afresh  # noqa: E402
+from tuned_kernels.state import Routing, restart  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -33,7 +33,7 @@ def pytest_runtest_setup(item):
 def fresh_plugin(tmp_path, monkeypatch):
     """The plugin is off, has met no key, sends every call to Triton, and has a cache folder of its own."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    start_afresh(Settings(route="always", table="none"))
+    restart(Settings(route="always", table="none"), Routing())
     torch.manual_seed(0)
     yield
     tk.disable()

@@ -2,8 +2,8 @@
 
 import tuned_kernels as tk
 from helpers import limit_candidates, randn, rig_timings
+from tuned_kernels.state import current
 from tuned_kernels.tuning import families
-from tuned_kernels.tuning.tuner import current
 
 
 def start(join, favourite, **settings):
@@ -21,6 +21,6 @@ def outcome():
     """The report, with each key's place among its candidates."""
     places = [
         slot.config and families.candidates(slot.key, slot.device).index(slot.config)
-        for slot in current().slots.values()
+        for slot in current().tuner.slots.values()
     ]
     return tk.report().to_dict() | {"places": places}

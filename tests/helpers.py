@@ -143,17 +143,39 @@ def exact_adagrad_(state, grad, eps):
 
 
 def record_launches(set_attribute=setattr):
-    from tuned_kernels.launchers import bag_backward, bag_forward, build, embedding, norm
+    from tuned_kernels.runtime import build
 
-    launched = []
+    launched, real = [], build.build
 
     def recording(variant, device):
-        launch = build.build(variant, device)
+        launch = real(variant, device)
         return lambda *arguments: (launched.append(variant), launch(*arguments))[1]
 
-    for module in (norm, embedding, bag_forward, bag_backward):
-        set_attribute(module, "build", recording)
+    set_attribute(build, "build", recording)
     return launched
+
+
+def refuse_to_build(kernel, set_attribute=setattr):
+    from tuned_kernels.runtime import build
+
+    real = build.build
+
+    def refusing(variant, device):
+        if variant.kernel.__name__ == kernel:
+            raise RuntimeError("Failed to find C compiler")
+        return real(variant, device)
+
+    set_attribute(build, "build", refusing)
+
+
+def route_small_calls(**limits):
+    """Send small calls to PyTorch, as a GPU does by default. A limit's name has underscores for its spaces."""
+    import msgspec
+
+    from tuned_kernels.state import Routing, current
+
+    routing = Routing({name.replace("_", " "): size for name, size in limits.items()}, in_interpreter=True)
+    current().configure(msgspec.structs.replace(current().settings, route="auto"), routing)
 
 
 def kernel_names(launches):
@@ -183,7 +205,7 @@ def rig_timings(favourite, set_attribute=setattr):
 def h100():
     from triton.backends.compiler import GPUTarget
 
-    from tuned_kernels.launchers.device import Device
+    from tuned_kernels.runtime.device import Device
 
     return Device(torch.device("cuda", 0), "H100", 132, 233472, 65536, GPUTarget("cuda", 90, 32))
 

@@ -7,14 +7,15 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from helpers import DEVICE, randn
-from tuned_kernels import ops, torch_internals, triton_internals
+from tuned_kernels import ops
+from tuned_kernels.runtime import modes, torch_internals, triton_internals
 
 
 def test_interception_is_seen_only_under_a_transform_or_a_trace():
     seen = []
 
     def look(x):
-        seen.append(torch_internals.interception())
+        seen.append(modes.interception())
         return x * 2
 
     look(torch.ones(2))

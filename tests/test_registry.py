@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tuned_kernels.registry import Declined, Registry
+from tuned_kernels.patching.registry import Declined, Registry
 
 LIBRARY = """
     def double(x): return 2 * x

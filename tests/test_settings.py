@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tuned_kernels as tk
-from tuned_kernels import flags, settings
-from tuned_kernels.settings import Settings, SettingsError
-from tuned_kernels.tuning.tuner import current
+from tuned_kernels import settings
+from tuned_kernels.settings import Settings, SettingsError, flags
+from tuned_kernels.state import current
 
 CLEAN = Settings(warmup_steps=5, strict=True, exclude=("a.*", "*.b"))
 

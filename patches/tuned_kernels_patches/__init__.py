@@ -1,1 +1,1 @@
-"""The built-in patches. Importing `layers` or `entrances` registers theirs, and imports no framework."""
+"""The built-in patches. Those of `layers` swap a layer, and those of `arguments` teach a framework our flags."""

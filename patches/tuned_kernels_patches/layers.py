@@ -1,23 +1,26 @@
-"""Importing this module registers every patch that swaps a layer."""
+"""Every built-in patch that swaps a layer."""
 
 import sys
 
-from tuned_kernels_patches import linear_attention, live_layers, megatron, torch_nn, transformers_norms
-from tuned_kernels_patches.live_layers import kept_forwards
-
-__all__ = ["catch_up", "kept_forwards"]
-
-torch_nn.register()
-transformers_norms.register()
-megatron.register()
-linear_attention.register()
+from tuned_kernels.patching.registry import Registry
+from tuned_kernels_patches import fla, live_layers, megatron, torch_nn, transformers
 
 
-def catch_up() -> None:
-    """Bring the models that exist in line, after the patches have been applied or undone."""
-    if "transformers" in sys.modules or "accelerate" in sys.modules:
-        layers = live_layers.every_layer()
-        for layer in layers:
-            transformers_norms.find_in(layer)
-        for layer in layers:
-            live_layers.follow_class(layer)
+def register(registry: Registry) -> None:
+    """This imports no framework."""
+    live = live_layers.LiveLayers(registry)
+    models = transformers.Models(registry, live)
+    for framework in (torch_nn, megatron, fla):
+        framework.register(registry)
+
+    def catch_up() -> None:
+        """Bring the models that exist in line, after the patches have been applied or undone."""
+        if "transformers" in sys.modules or "accelerate" in sys.modules:
+            layers = live_layers.every_layer()
+            for layer in layers:
+                models.search(layer)
+            for layer in layers:
+                live.follow_class(layer)
+
+    registry.after_change.append(catch_up)
+    registry.more_rows.append(live.kept_forwards)

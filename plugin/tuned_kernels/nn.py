@@ -1,6 +1,5 @@
 """Layers on the tuned kernels. They need no `enable()`, and torch.nn's keep their arguments and state_dict."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
@@ -8,26 +7,26 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tuned_kernels.ops import checks, layers, tables
-from tuned_kernels.ops.forwards import trying_first
+from tuned_kernels.dispatch import checks
+from tuned_kernels.ops.bags import tables
+from tuned_kernels.ops.embeddings.layers import embedding_forward
+from tuned_kernels.ops.norms.layers import layer_norm_forward, rms_norm_forward
 
 __all__ = ["Embedding", "EmbeddingTables", "LayerNorm", "RMSNorm"]
 
-# Each of torch.nn's falls back on the stock forward, unwrapped since it may be patched by now.
+# TorchScript compiles the stock forward, which is unwrapped here since it may be patched by now.
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    forward = layers.rms_norm_forward(inspect.unwrap(torch.nn.RMSNorm.forward))
+    forward = rms_norm_forward(inspect.unwrap(torch.nn.RMSNorm.forward))
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    forward = layers.layer_norm_forward(inspect.unwrap(torch.nn.LayerNorm.forward))
+    forward = layer_norm_forward(inspect.unwrap(torch.nn.LayerNorm.forward))
 
 
 class Embedding(torch.nn.Embedding):
-    forward = trying_first(functools.partial(layers.embedding, routed=False))(
-        inspect.unwrap(torch.nn.Embedding.forward)
-    )
+    forward = embedding_forward(inspect.unwrap(torch.nn.Embedding.forward), routed=False)
 
 
 class EmbeddingTables(torch.nn.Module):

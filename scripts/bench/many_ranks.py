@@ -22,12 +22,13 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
-from tuned_kernels.launchers.keys import Norm, NormConfig, NormForwardKey
+from tuned_kernels.ops.norms.keys import Norm, NormConfig, NormForwardKey
 from tuned_kernels.settings import Settings
-from tuned_kernels.tuning import freezing, ranks
-from tuned_kernels.tuning.exchange import Choice, Outcome, Post
 from tuned_kernels.tuning.families import Platform
 from tuned_kernels.tuning.foreign_choices import ForeignChoice, ForeignKernel
+from tuned_kernels.tuning.freeze import protocol as freezing
+from tuned_kernels.tuning.freeze import ranks
+from tuned_kernels.tuning.freeze.exchange import Choice, Outcome, Post
 from tuned_kernels.tuning.tuner import Tuner
 
 OWN_KEYS, FOREIGN_KEYS = 16, 32

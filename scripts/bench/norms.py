@@ -24,11 +24,11 @@ import tuned_kernels
 from norm_cases import SUITES, Case
 from norm_peers import PEERS, PYTORCH
 from timing import Results, check, copy_us, gpu_us, sets_for
-from tuned_kernels.launchers import device as devices
-from tuned_kernels.launchers.build import compile_variant
-from tuned_kernels.launchers.keys import Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.runtime import device as devices
+from tuned_kernels.runtime.build import compile_variant
+from tuned_kernels.state import current
 from tuned_kernels.tuning import families
-from tuned_kernels.tuning.tuner import current
 
 torch._functorch.config.donated_buffer = False  # or a compiled backward cannot run twice
 torch._functorch.config.enable_autograd_cache = False
@@ -92,10 +92,10 @@ def measure(suite: str, case: Case) -> dict[str, Any]:
 
 def _best_candidates(problem: Problem, case: Case) -> list[float]:
     best = []
-    for time_us, slot in zip((problem.forward_us, problem.backward_us), current().slots.values(), strict=True):
+    for time_us, slot in zip((problem.forward_us, problem.backward_us), current().tuner.slots.values(), strict=True):
         times = []
         for config in families.candidates(slot.key, slot.device):
-            slot.config, slot.launcher = config, None
+            slot.use(config)
             times.append(time_us(case.ours))
         best.append(min(times))
     return best

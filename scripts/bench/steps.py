@@ -28,8 +28,8 @@ import models
 import tuned_kernels
 import turns
 from timing import Results
-from tuned_kernels.launchers.keys import Norm, NormBackwardKey, NormForwardKey
-from tuned_kernels.tuning.tuner import current
+from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.state import current
 from turns import Forwards
 
 Rows = Iterator[dict[str, Any]]
@@ -121,7 +121,7 @@ def fused() -> Rows:
 def _launcher(x: torch.Tensor, backward: bool) -> Any:
     norm = Norm("rms", x.shape[-1], "bfloat16", "bfloat16", "bfloat16")
     key = NormBackwardKey(norm, True, False) if backward else NormForwardKey(norm)
-    return next(slot for slot in current().slots.values() if slot.key == key).launcher
+    return next(slot for slot in current().tuner.slots.values() if slot.key == key).launcher
 
 
 @torch.library.custom_op("bench::norm", mutates_args=())

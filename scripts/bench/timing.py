@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tuned_kernels.torch_internals import hold_gpu
+from tuned_kernels.runtime.torch_internals import hold_gpu
 
 Call = Callable[[], Any]
 

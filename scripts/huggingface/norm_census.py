@@ -8,7 +8,7 @@ import importlib
 import inspect
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ if not torch.cuda.is_available():
 import transformers
 
 import tuned_kernels as tk
-from tuned_kernels.tuning.tuner import current
+from tuned_kernels.state import current
 
 WIDTH = 32
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -87,7 +87,8 @@ def _reduces_rows(specimen: Specimen) -> bool:
 
 
 def kernel_calls() -> dict[str, int]:
-    return dict(current().journal.triton_calls)  # a whole report, with its hundreds of patches, is slow to make
+    """A whole report, with its hundreds of patches, is slow to make."""
+    return Counter({op: count for (op, reason), count in current().journal.calls.items() if reason is None})
 
 
 def outcome(specimen: Specimen) -> tuple[str, bool]:

@@ -5,7 +5,7 @@ import pytest
 from helpers import ON_GPU
 from processes import run
 from tuned_kernels.cli import main, patch_survey
-from tuned_kernels.launchers.norm import NormForward
+from tuned_kernels.ops.norms.launch import NormForward
 
 
 def rows(output):

@@ -5,9 +5,11 @@ from processes import run_python
 PROGRAM = """
     import sys, torch
     from triton.backends.compiler import GPUTarget
-    from tuned_kernels.launchers.build import compile_variant
-    from tuned_kernels.launchers.device import Device
-    from tuned_kernels.launchers.keys import *
+    from tuned_kernels.runtime.build import compile_variant
+    from tuned_kernels.runtime.device import Device
+    from tuned_kernels.ops.bags.keys import *
+    from tuned_kernels.ops.embeddings.keys import *
+    from tuned_kernels.ops.norms.keys import *
     from tuned_kernels.tuning import families
 
     nvidia = sys.argv[1] == "sm_90"
@@ -44,6 +46,6 @@ PROGRAM = """
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_every_kernel_compiles_with_no_gpu(target):
     compiled = set(run_python(PROGRAM, target, TRITON_INTERPRET=None).stdout.split())
-    norms = {"norm_forward", "norm_forward_moments", "norm_backward", "norm_backward_sums", "fold"}
+    norms = {"norm_forward", "norm_forward_moments", "norm_backward", "norm_backward_sums", "sum_partials"}
     bags = {"list_ids", "pool_bags", "line_up", "sum_table_runs", "dot_rows"}
     assert compiled == norms | bags | {"sort_blocks", "merge_blocks", "sum_runs"}

@@ -19,10 +19,11 @@ from helpers import (
     randn,
 )
 from tuned_kernels import ops
-from tuned_kernels.launchers.keys import BagBackwardKey, BagForwardKey, Norm, NormBackwardKey, NormForwardKey
-from tuned_kernels.launchers.layout import bag_vector, width_class
+from tuned_kernels.ops.bags.batches import bag_vector, width_class
+from tuned_kernels.ops.bags.keys import BagBackwardKey, BagForwardKey
+from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.state import current
 from tuned_kernels.tuning import families
-from tuned_kernels.tuning.tuner import current
 
 
 @pytest.fixture(autouse=True)
@@ -34,10 +35,10 @@ def gpu_candidates(monkeypatch):
 
 def each_candidate():
     """Give every key that has been met each of its other candidates in turn."""
-    slots = {slot: families.candidates(slot.key, slot.device) for slot in current().slots.values()}
+    slots = {slot: families.candidates(slot.key, slot.device) for slot in current().tuner.slots.values()}
     for index in range(1, max(map(len, slots.values()))):
         for slot, configs in slots.items():
-            slot.config, slot.launcher = configs[index % len(configs)], None
+            slot.use(configs[index % len(configs)])
         yield
 
 
@@ -101,7 +102,7 @@ def test_rows_too_wide_for_registers_are_summed_in_a_loop(op, inputs, parameters
         "norm_forward",
         "norm_backward_sums",
         "norm_backward",
-        "fold",
+        "sum_partials",
     ]
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import DEVICE
-from tuned_kernels.launchers.layout import RowReader, strided_layout
+from tuned_kernels.runtime.layout import RowReader, strided_layout
 
 
 def start_of(row, layout, vector):

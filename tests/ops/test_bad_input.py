@@ -7,9 +7,9 @@ import torch.nn.functional as F
 import triton
 
 import tuned_kernels as tk
-from helpers import DEVICE, assert_rounded, check_norm, exact_embedding_grad, exact_norm, randn
+from helpers import DEVICE, assert_rounded, check_norm, exact_embedding_grad, exact_norm, randn, refuse_to_build
 from tuned_kernels import ops
-from tuned_kernels.launchers import device, embedding, norm
+from tuned_kernels.runtime import device
 
 
 def ids(*shape, dtype=torch.int64):
@@ -77,19 +77,9 @@ def test_a_nested_tensor_goes_to_pytorch_and_is_counted(layout):
     assert tk.report().calls["layer_norm"] == {"triton": 0, "torch": 1}
 
 
-def refuse(kernel):
-    def build(variant, device, build=norm.build):
-        if variant.kernel.__name__ == kernel:
-            raise RuntimeError("Failed to find C compiler")
-        return build(variant, device)
-
-    return build
-
-
 @pytest.mark.parametrize("kernel", ["norm_forward", "norm_backward", "sum_runs"])
 def test_a_kernel_that_cannot_be_built_leaves_its_calls_to_pytorch_with_one_warning(kernel, monkeypatch, caplog):
-    for module in (norm, embedding):
-        monkeypatch.setattr(module, "build", refuse(kernel))
+    refuse_to_build(kernel, monkeypatch.setattr)
     table, tokens = randn(9, 16), torch.tensor([1, 4, 4], device=DEVICE)
     for _ in range(3):
         (grad,) = torch.autograd.grad(ops.rms_norm(rows := ops.embedding(tokens, table)).exp().sum(), table)
@@ -103,7 +93,7 @@ def test_a_kernel_that_cannot_be_built_leaves_its_calls_to_pytorch_with_one_warn
 
 
 def test_strict_raises_where_a_kernel_cannot_be_built(monkeypatch):
-    monkeypatch.setattr(norm, "build", refuse("norm_forward"))
+    refuse_to_build("norm_forward", monkeypatch.setattr)
     tk.enable(strict=True)
     with pytest.raises(RuntimeError, match="cannot be built"):
         ops.rms_norm(randn(2, 8))

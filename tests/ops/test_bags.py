@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tuned_kernels as tk
-from helpers import DEVICE, FLOATS, assert_rounded, draw_bags, exact_bags, kernel_names, randn
+from helpers import DEVICE, FLOATS, assert_rounded, draw_bags, exact_bags, kernel_names, randn, refuse_to_build
 from tuned_kernels import ops
-from tuned_kernels.launchers import bag_backward, bag_forward, records
+from tuned_kernels.ops.bags.launch import records
 
 
 def indices(*values):
@@ -150,9 +150,9 @@ def test_max_mode_goes_to_pytorch():
     assert tk.report().fallbacks == [{"op": "embedding_bag", "reason": "max mode has no kernel", "calls": 1}]
 
 
-@pytest.mark.parametrize("module", [bag_forward, bag_backward])
-def test_a_kernel_that_cannot_be_built_leaves_the_bags_to_pytorch(module, monkeypatch):
-    monkeypatch.setattr(module, "build", None)
+@pytest.mark.parametrize("kernel", ["pool_bags", "sum_table_runs"])
+def test_a_kernel_that_cannot_be_built_leaves_the_bags_to_pytorch(kernel, monkeypatch):
+    refuse_to_build(kernel, monkeypatch.setattr)
     ids, offsets = draw_bags(7, [2, 3])
     check_bags(ids, randn(7, 8), offsets, kernels=False)
     assert tk.report().fallbacks[0]["reason"] == "its kernel cannot be built"

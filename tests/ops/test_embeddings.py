@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tuned_kernels as tk
 from helpers import DEVICE, FLOATS, ON_GPU, assert_rounded, exact_embedding_grad, kernel_names, randn
 from tuned_kernels import ops
-from tuned_kernels.tuning.tuner import current
+from tuned_kernels.state import current
 
 
 def draw(vocabulary, *shape, dtype=torch.int64):
@@ -67,7 +67,7 @@ def test_any_runs_shard_and_padding_match_float64(runs, width, vocab_start, padd
 @pytest.mark.parametrize("offset", [-1, 0, 1])
 def test_runs_and_batches_around_every_threshold_match_float64(offset):
     check_in_place(randn(2, 16, grad=False), draw(2, 1), randn(1, 16, grad=False))
-    (config,) = (slot.config for slot in current().slots.values())
+    (config,) = (slot.config for slot in current().tuner.slots.values())
     second_level = config.chunk * config.chunk // 2 + config.chunk
     thresholds = (
         config.unroll,

@@ -30,7 +30,7 @@ def operands(op, *shape, dtype=torch.float32):
 @pytest.mark.parametrize("op", OPS)
 def test_each_norm_runs_its_kernels_and_matches_float64(op, dtype, launches):
     check_norm(op, *operands(op, 3, 211, 96, dtype=dtype))
-    assert kernel_names(launches) == ["norm_forward", "norm_backward", "fold"][: 2 + bool(OPS[op][1])]
+    assert kernel_names(launches) == ["norm_forward", "norm_backward", "sum_partials"][: 2 + bool(OPS[op][1])]
 
 
 @settings(max_examples=25)

@@ -225,8 +225,7 @@ def test_tensors_on_another_device_run_there():
 
 
 def test_the_public_launch_gives_the_same_bits(monkeypatch):
-    from tuned_kernels import triton_internals
-    from tuned_kernels.launchers import build
+    from tuned_kernels.runtime import build, triton_internals
 
     model, ids = model_of(256), torch.randint(99, (700,), device="cuda")
     direct = run(model, ids)

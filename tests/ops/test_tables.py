@@ -20,10 +20,9 @@ from helpers import (
     rig_timings,
     widened,
 )
-from tuned_kernels import torch_internals
-from tuned_kernels.launchers import device
+from tuned_kernels.runtime import device, torch_internals
+from tuned_kernels.state import current
 from tuned_kernels.tuning import families
-from tuned_kernels.tuning.tuner import current
 
 SHAPES = [(5, 16), (30, 6)]
 OPTIMIZERS = [None, "sgd", "rowwise_adagrad"]
@@ -336,7 +335,7 @@ def test_the_freeze_tunes_and_saves_the_keys_and_no_batch_is_a_new_one(tmp_path,
         before = snapshot(layer)
         tk.freeze()
         assert_unchanged(layer, before)
-        assert all(slot.config == families.candidates(*place)[1] for place, slot in current().slots.items())
+        assert all(slot.config == families.candidates(*place)[1] for place, slot in current().tuner.slots.items())
         check_tables(layer, draw(layer, [1] * 17))
         tk.disable()
         return tk.report()

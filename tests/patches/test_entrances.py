@@ -10,7 +10,7 @@ from accelerate.commands.config import config_args
 from processes import run, run_python
 from tuned_kernels import settings
 from tuned_kernels.settings import Settings
-from tuned_kernels_patches import entrances
+from tuned_kernels_patches import arguments as entrances
 
 HEAD = b"compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nnum_processes: 1\nmixed_precision: 'no'\n"
 CLEAN = Settings(warmup_steps=5, strict=True)

@@ -6,15 +6,15 @@ import shutil
 import sys
 import traceback
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
 import megatron_gpt
-from helpers import DEVICE, assert_rounded, exact_embedding_grad, exact_norm, randn
+from helpers import DEVICE, assert_rounded, exact_embedding_grad, exact_norm, randn, route_small_calls
 from megatron_gpt import VOCABULARY, Job
 from processes import run_python, run_ranks
+from tuned_kernels.state import Routing, current
 
 pytestmark = pytest.mark.xdist_group("megatron_layers")
 CASES = {}
@@ -216,8 +216,10 @@ def a_position_table_follows_a_padding_idx_that_is_set_later(tk):
 @case
 def a_small_dense_gradient_of_a_position_table_is_left_to_pytorch(tk):
     table = megatron_gpt.make_gpt(Job(positions="learned_absolute")).embedding.position_embeddings
-    with mock.patch("tuned_kernels.tuning.tuner.Tuner.routes", return_value=True):
-        table(torch.arange(3, device=DEVICE))
+    route_small_calls()
+    table(torch.arange(3, device=DEVICE))
+    current().configure(routing=Routing())
+    tk.enable(route="always")
     assert tk.report().calls["embedding"] == {"triton": 0, "torch": 1}
 
 

@@ -15,7 +15,7 @@ PARSE = """
 import torch, tuned_kernels as tk
 from megatron.training.arguments import parse_args
 parse_args(tk.add_arguments)
-from tuned_kernels.tuning.tuner import current
+from tuned_kernels.state import current
 print(tk.report().enabled, current().settings.warmup_steps)
 """
 

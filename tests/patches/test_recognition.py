@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as tk
 from helpers import DEVICE, assert_rounded, exact_norm, randn
-from tuned_kernels.registry import Declined
-from tuned_kernels_patches.recognition import swap
+from tuned_kernels.patching.registry import Declined
+from tuned_kernels_patches.recognition import engine
+from tuned_kernels_patches.recognition.norms import NORMS
 
 WIDTH = 16
 
@@ -30,7 +31,7 @@ class Base(torch.nn.Module):
 def pair(forward, **attributes):
     """A layer with this forward, and its like with the swapped one."""
     stock, swapped = (type("Norm", (Base,), {"forward": forward}) for _ in range(2))
-    swapped.forward = swap.for_forward(swapped, forward)
+    swapped.forward = engine.for_forward(NORMS, swapped, "test.norm", forward)
     return stock(**attributes).to(DEVICE), swapped(**attributes).to(DEVICE)
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import tuned_kernels as tk
-from helpers import DEVICE, FLOATS, assert_rounded, draw_bags, exact_bags, randn
-from tuned_kernels.launchers.bags import Bags
-from tuned_kernels.ops import bag_call, bag_groups
-from tuned_kernels.tuning.tuner import Tuner
+from helpers import DEVICE, FLOATS, assert_rounded, draw_bags, exact_bags, randn, route_small_calls
+from tuned_kernels.ops.bags import call as bag_call
+from tuned_kernels.ops.bags import groups as bag_groups
+from tuned_kernels.ops.bags.batches import Bags
 
 LAYERS = {"rms_norm": nn.RMSNorm, "layer_norm": nn.LayerNorm}
 
@@ -171,11 +171,11 @@ def test_a_patched_bag_takes_the_layers_options_and_matches_float64(mode):
     assert tk.report().calls["embedding_bag"] == {"triton": 1, "torch": 0}
 
 
-def test_a_small_batch_of_bags_stays_with_pytorch_and_its_keys_are_met(monkeypatch, launches):
-    monkeypatch.setattr(Tuner, "routes", lambda self, device: True)
+def test_a_small_batch_of_bags_stays_with_pytorch_and_its_keys_are_met(launches):
     layer, ids = nn.EmbeddingBag(9, 8, device=DEVICE), torch.randint(9, (2**10, 2**5), device=DEVICE)
     expected = layer(ids)
     tk.enable()
+    route_small_calls()
     assert torch.equal(layer(ids), expected)
     assert "too small" in tk.report().fallbacks[0]["reason"]
     assert ([each["key"]["kernel"] for each in tk.report().configs], launches) == (["bag_forward", "bag_backward"], [])

@@ -17,9 +17,10 @@ from triton.runtime.errors import OutOfResources
 import tuned_kernels as tk
 from autotuned import Library
 from processes import run_python, run_ranks
-from tuned_kernels.tuning import decision, exchange, foreign_choices
+from tuned_kernels.state import current
+from tuned_kernels.tuning import foreign_choices
 from tuned_kernels.tuning.families import Platform
-from tuned_kernels.tuning.tuner import current
+from tuned_kernels.tuning.freeze import decision, exchange
 
 
 def by_size(count):

@@ -8,16 +8,16 @@ import torch
 import tuned_kernels as tk
 from helpers import DEVICE, randn, rig_timings
 from tuned_kernels import ops
-from tuned_kernels.launchers.norm import NormForward
+from tuned_kernels.ops.norms.launch import NormForward
+from tuned_kernels.state import current
 from tuned_kernels.tuning import families, timing
-from tuned_kernels.tuning.tuner import current
 
 pytestmark = pytest.mark.usefixtures("few_candidates")
 
 
 def meet(width=64):
     ops.rms_norm(randn(3, width, grad=False))
-    return next(slot for slot in current().slots.values() if slot.key.norm.width == width)
+    return next(slot for slot in current().tuner.slots.values() if slot.key.norm.width == width)
 
 
 def place_of(slot):

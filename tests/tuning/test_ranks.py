@@ -15,9 +15,10 @@ from autotuned import Library
 from freezing_ranks import meet, outcome, start
 from helpers import DEVICE, record_launches
 from processes import free_port, run_ranks
-from tuned_kernels.launchers import device as devices
-from tuned_kernels.tuning import exchange, families, ranks, search, table
-from tuned_kernels.tuning.tuner import current
+from tuned_kernels.runtime import device as devices
+from tuned_kernels.state import current
+from tuned_kernels.tuning import families, search, table
+from tuned_kernels.tuning.freeze import exchange, ranks
 
 
 def train_with_own_opinions(rank, join):
@@ -32,7 +33,8 @@ def train_with_own_opinions(rank, join):
         dist.all_reduce(model[1].weight.grad)
         optimizer.step()
     winners = [
-        (slot.key, families.candidates(slot.key, slot.device)[1], slot.device) for slot in current().slots.values()
+        (slot.key, families.candidates(slot.key, slot.device)[1], slot.device)
+        for slot in current().tuner.slots.values()
     ]
     assert set(launches) <= {variant for winner in winners for variant in families.variants(*winner)}
     return outcome() | {"launched": {repr((variant.spec, variant.warps)) for variant in launches}}
@@ -171,7 +173,7 @@ def freeze_twice_from_different_tables(rank, join, folder):
     start(lambda: None, favourite=1, table=folder / f"{rank}.json")
     if rank == 1:
         meet()
-        (slot,) = current().slots.values()
+        (slot,) = current().tuner.slots.values()
         table.add(folder / "1.json", slot.device, {slot.key: families.candidates(slot.key, slot.device)[2]})
         tk.disable()
     start(join, favourite=1, table=folder / f"{rank}.json")
@@ -209,7 +211,7 @@ def freeze_with_a_fault(rank, join, fault):
     if (fault, rank) == ("slow store", 1):
         ranks.Membership.next_freeze = lambda self: (time.sleep(1), connect(self))[1]
     if (fault, rank) == ("rank 0 fails", 0):
-        current().read_table = lambda path, device: 1 / 0
+        current().tuner.read_table = lambda path, device: 1 / 0
     if (fault, rank) == ("cannot build the winner", 1):
         families.make_launcher = lambda *job: 1 / 0
     tk.freeze()
@@ -256,10 +258,10 @@ def freeze_with_a_difference(rank, join, difference):
         other = dataclasses.replace(devices.current(), name="another card")
         devices.describe = lambda place: other
     if (rank, difference) == (2, "kernel source"):
-        families._source_hash = lambda: "another release"
+        families.source_hash = lambda key: "another release"
     if (rank, difference) == (2, "plugin version"):
         metadata.distributions = lambda name: [SimpleNamespace(version="9.9")]
-    current().deterministic = (rank, difference) == (2, "deterministic")
+    current().tuner.deterministic = (rank, difference) == (2, "deterministic")
     meet()
     tk.freeze()
     return outcome()

@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ import torch
 
 import tuned_kernels as tk
 from helpers import DEVICE, randn, rig_timings
-from tuned_kernels.launchers import device as devices
-from tuned_kernels.launchers.keys import EmbeddingKey, Norm, NormBackwardKey, NormForwardKey
-from tuned_kernels.tuning import families, search, table, trials
+from tuned_kernels.ops.embeddings.keys import EmbeddingKey
+from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.runtime import device as devices
+from tuned_kernels.tuning import families, search, table
 
 pytestmark = pytest.mark.usefixtures("few_candidates")
 
@@ -36,8 +38,8 @@ def gives_a_wrong_result(launcher):
     right = launcher.run
 
     def run(*arguments):
-        results = right(*arguments) or arguments  # the embedding's is written into its first argument
-        results[0][-1, -1] = math.nan
+        results = right(*arguments)
+        (results[0] if isinstance(results, tuple) else results)[-1, -1] = math.nan
         return results
 
     launcher.run = run
@@ -75,12 +77,8 @@ def test_a_faulty_default_gives_way_though_it_looks_the_fastest(key, fault, monk
 
 
 def test_a_candidate_that_fits_the_check_and_not_the_timed_size_is_dropped(monkeypatch):
-    run = trials._NormTrial.run
-    monkeypatch.setattr(trials._NormTrial, "run", lambda self, launcher: run(self, getattr(launcher, "big", launcher)))
-
     def too_big(launcher):
-        launcher.big = type("Launcher", (), {})()
-        runs_out_of_memory(launcher.big)
+        launcher.run = mock.Mock(wraps=launcher.run, side_effect=[mock.DEFAULT, torch.OutOfMemoryError("no room")])
 
     spoil(monkeypatch, {0: too_big})
     monkeypatch.setattr(search.timing, "measure", lambda run, device: run() or 1.0)

@@ -14,7 +14,7 @@ import tuned_kernels as tk
 from autotuned import Library
 from helpers import h100, limit_candidates, randn, rig_timings
 from processes import KILLED, run_ranks
-from tuned_kernels.launchers.keys import Norm, NormForwardKey
+from tuned_kernels.ops.norms.keys import Norm, NormForwardKey
 from tuned_kernels.tuning import families, table
 
 pytestmark = pytest.mark.usefixtures("few_candidates")

@@ -7,17 +7,17 @@ from types import ModuleType
 from typing import Any
 
 from tuned_kernels import session
-from tuned_kernels.imports import when_imported
-from tuned_kernels.registry import Declined
-from tuned_kernels.session import offer_patch
+from tuned_kernels.patching.imports import when_imported
+from tuned_kernels.patching.registry import Declined, Registry
 
 
-def register() -> None:
-    when_imported("megatron.core", _register_core)
-    when_imported("megatron.training", _register_training)
+def register(registry: Registry) -> None:
+    when_imported("megatron.core", functools.partial(_register_core, registry))
+    train_step = ("megatron.train_step", "megatron.training.training:train_step", _stepping)
+    when_imported("megatron.training", lambda _: registry.offer(*train_step))
 
 
-def _register_core(core: ModuleType) -> None:
+def _register_core(registry: Registry, core: ModuleType) -> None:
     # Not earlier: the norms subclass `tuned_kernels.nn`, whose own import may be what turned the plugin on.
     from tuned_kernels_patches.megatron import embeddings, norms
 
@@ -26,7 +26,7 @@ def _register_core(core: ModuleType) -> None:
         return Path(core.__path__[0], *module.split(".")).with_suffix(".py").exists()
 
     def offer(name: str, target: str, make: Callable[[Any], Any]) -> None:
-        offer_patch(f"megatron.{name}", f"megatron.core.{target}", make)
+        registry.offer(f"megatron.{name}", f"megatron.core.{target}", make)
 
     torch_norm = "ops.norm.torch_norm" if has("ops.norm.torch_norm") else "transformer.torch_norm"
     offer("norm", f"{torch_norm}:WrappedTorchNorm.__new__", norms.building)
@@ -49,10 +49,6 @@ def _register_core(core: ModuleType) -> None:
         embeddings.building_serial_tables,
     )
     offer("transformer_engine", "extensions.transformer_engine:TENorm", _left_alone)
-
-
-def _register_training(_: ModuleType) -> None:
-    offer_patch("megatron.train_step", "megatron.training.training:train_step", _stepping)
 
 
 def _left_alone(_: Any) -> None:

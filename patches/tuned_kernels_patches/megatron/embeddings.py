@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tuned_kernels.ops import embeddings, layers, support
-from tuned_kernels.ops.forwards import Forward, trying_first
-from tuned_kernels.tuning.tuner import current
+from tuned_kernels.dispatch import fallback
+from tuned_kernels.dispatch.site import Bound
+from tuned_kernels.ops.embeddings import op as embeddings
+from tuned_kernels.ops.embeddings.layers import Forward, embedding_forward
+from tuned_kernels.state import current
 from tuned_kernels_patches.megatron import main_grad
 
 _PLAIN_LOOK_UP = {"padding_idx": None, "max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
@@ -42,17 +44,17 @@ def vocab_parallel(original: Forward) -> Forward:
     @functools.wraps(original)
     def forward(self: Any, input_: Tensor) -> Any:
         weight = self.weight
-        if reason := _obstacle(self, input_):
-            support.leave_to_torch("embedding", reason)
+        if reason := _fallback_reason(self, input_):
+            fallback.leave_to_torch("embedding", reason)
             return original(self, input_)
-        current().deterministic |= self.deterministic_mode
+        current().tuner.deterministic |= self.deterministic_mode
 
-        def look_up(rows: Tensor) -> Tensor | None:
+        def look_up(rows: Tensor) -> Any:
             if main_grad.suits(input_, weight) and (rows.shape, rows.dtype) == (input_.shape, input_.dtype):
                 # For a shard Megatron saves a copy, so its caller may write to `input_` before the backward.
                 ids = rows if len(weight) == self.num_embeddings else input_.clone()
                 return main_grad.look_up(weight, rows, ids, self.vocab_start_index)
-            return embeddings.serve(rows, weight, embeddings.NO_PADDING, None, routed=True)
+            return embeddings.serve((embeddings.NO_PADDING, None, True), rows, weight)
 
         table: Any = weight.as_subclass(_Table)
         table.look_up = look_up
@@ -63,22 +65,25 @@ def vocab_parallel(original: Forward) -> Forward:
     return forward
 
 
-def _obstacle(layer: Any, ids: Tensor) -> str | None:
+def _fallback_reason(layer: Any, ids: Tensor) -> str | None:
     if is_dynamo_compiling():
-        return support.COMPILED
+        return fallback.COMPILED
     if getattr(layer, "gtp_remat_size", 1) > 1:
         return "Megatron gathers the table from several ranks for each look-up"
-    return support.obstacle(ids, layer.weight)
+    return fallback.call_reason(ids, layer.weight)
 
 
-def _serial_look_up(layer: torch.nn.Embedding, ids: Tensor) -> Tensor | None:
-    if layer.padding_idx is None and not support.look_up_obstacle(layer) and main_grad.suits(ids, layer.weight):
-        return main_grad.look_up(layer.weight, ids, ids, 0)
-    return layers.embedding(layer, ids)
+def _bind_serial(constants: tuple[int, int | None, bool], ids: Tensor, weight: Tensor) -> Bound | str:
+    dense = embeddings.bind(constants, ids, weight)
+    if isinstance(dense, str) or constants[0] != embeddings.NO_PADDING:
+        return dense
+    return lambda ids, weight: (
+        main_grad.look_up(weight, ids, ids, 0) if main_grad.suits(ids, weight) else dense(ids, weight)
+    )
 
 
 class Embedding(torch.nn.Embedding):
-    forward = trying_first(_serial_look_up)(inspect.unwrap(torch.nn.Embedding.forward))
+    forward = embedding_forward(inspect.unwrap(torch.nn.Embedding.forward), _bind_serial)
 
 
 def building_serial_tables(original: Callable[..., None]) -> Callable[..., None]:

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from tuned_kernels import ops, torch_internals
-from tuned_kernels.launchers import reference
-from tuned_kernels.ops import support
-from tuned_kernels.ops.embeddings import NO_PADDING
+from tuned_kernels import ops
+from tuned_kernels.dispatch import fallback
+from tuned_kernels.ops.embeddings import reference
+from tuned_kernels.ops.embeddings.op import NO_PADDING
+from tuned_kernels.runtime import torch_internals
 
 
 def suits(ids: Tensor, weight: Any) -> bool:
     """Whether Megatron's DDP owns the gradient, and no hook of the user's waits to see it."""
     return (
-        not (is_dynamo_compiling() or support.obstacle(ids, weight) or support.unsupported(weight.device, weight.dtype))
+        not (fallback.call_reason(ids, weight) or fallback.support_reason(weight.device, weight.dtype))
         and weight.requires_grad
         and torch.is_grad_enabled()
         and hasattr(weight, "grad_added_to_main_grad")
@@ -32,12 +32,15 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, rows: Tensor, ids: Tensor, vocab_start: int) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(ids)
         ctx.weight, ctx.vocab_start = weight, vocab_start
         return F.embedding(rows, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None, None, None
         (ids,) = ctx.saved_tensors
         weight, accumulator = ctx.weight, ctx.next_functions[0][0]
         if not torch_internals.will_accumulate(accumulator):
@@ -48,8 +51,8 @@ class _LookUp(torch.autograd.Function):
 
 
 def _dense_gradient(weight: Tensor, ids: Tensor, grad: Tensor, vocab_start: int) -> Tensor:
-    if reason := support.backward_obstacle(grad):
-        support.leave_to_torch("embedding_backward_", reason)
+    if reason := fallback.backward_reason(grad):
+        fallback.leave_to_torch("embedding_backward_", reason)
         return reference.embedding_sums(ids, grad, len(weight), vocab_start, NO_PADDING)
     return ops.embedding_backward_(torch.zeros_like(weight, dtype=torch.float32), ids, grad, vocab_start=vocab_start)
 

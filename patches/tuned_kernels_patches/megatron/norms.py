@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tuned_kernels import nn, ops
-from tuned_kernels.launchers.keys import Activation
-from tuned_kernels.ops import layers, support
-from tuned_kernels.ops.forwards import Forward, trying_first
-from tuned_kernels.ops.norm_call import serve
-from tuned_kernels.tuning.tuner import current
+from tuned_kernels.dispatch import fallback
+from tuned_kernels.ops.norms.call import patch_site
+from tuned_kernels.ops.norms.formula import Formula
+from tuned_kernels.ops.norms.keys import Activation
+from tuned_kernels.ops.norms.layers import Forward
+from tuned_kernels.state import current
 
 _REFUSED = ("sequence_parallel", "layernorm_zero_centered_gamma", "persist_layer_norm")
 _ACTIVATIONS: dict[Any, Activation] = {F.silu: "silu", F.sigmoid: "sigmoid", torch.sigmoid: "sigmoid"}
@@ -69,7 +70,7 @@ def building(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def __new__(cls: type, config: Any, hidden_size: int, eps: float = 1e-5, *args: Any, **kwargs: Any) -> Any:
-        current().deterministic |= config.deterministic_mode
+        current().tuner.deterministic |= config.deterministic_mode
         if config.normalization == "L2Norm":  # for which it asks torch for a class that torch does not have
             return sys.modules[original.__module__].L2Norm(hidden_size, eps)
         allowed = copy.copy(config)
@@ -90,18 +91,27 @@ def building(original: Callable[..., Any]) -> Callable[..., Any]:
     return __new__
 
 
-@trying_first
-def l2_norm(layer: Any, x: Tensor) -> Any:
+def l2_norm(original: Forward) -> Forward:
     """In spite of its name, it divides by the root of the mean square."""
-    return serve(layers.RMS_NORM, x, None, None, None, layer.eps, None)
+    serve = patch_site("rms_norm", "megatron.l2_norm").call
+
+    @functools.wraps(original)
+    def forward(self: Any, x: Tensor) -> Any:
+        y = serve(Formula("rms_norm", "rms", self.eps), x)
+        return original(self, x) if y is None else y
+
+    return forward
 
 
-@trying_first
-def fused_layer_norm(layer: Any, x: Tensor) -> Tensor | None:
-    if len(layer.hidden_size) != 1:
-        support.leave_to_torch("layer_norm", "FusedLayerNorm's hidden_size has several dimensions")
-        return None
-    return _layer_norm(layer, x, _out_dtype(layer.config.fp32_residual_connection, x, layer.weight))
+def fused_layer_norm(original: Forward) -> Forward:
+    @functools.wraps(original)
+    def forward(self: Any, input: Tensor) -> Any:
+        if len(self.hidden_size) == 1:
+            return _layer_norm(self, input, _out_dtype(self.config.fp32_residual_connection, input, self.weight))
+        fallback.leave_to_torch("layer_norm", "FusedLayerNorm's hidden_size has several dimensions")
+        return original(self, input)
+
+    return forward
 
 
 def building_without_apex(original: Any) -> Any:
@@ -119,7 +129,7 @@ def gating(flat: bool) -> Callable[[Forward], Forward]:
         def apply_gated_norm(self: Any, x: Tensor, gate: Tensor) -> Any:
             if type(self.out_norm) is not RMSNorm or self.act_fn not in _ACTIVATIONS:
                 reason = "a gated delta net's norm is not the local spec's RMSNorm, or its gate not silu or sigmoid"
-                support.leave_to_torch("gated_rms_norm", reason)
+                fallback.leave_to_torch("gated_rms_norm", reason)
                 return original(self, x, gate)
             # Through the layer's call, whose hook waits for the weight when Megatron gathers it in the background.
             y = self.out_norm(x, gate=gate.reshape(x.shape), activation=_ACTIVATIONS[self.act_fn])

@@ -1,1 +1,5 @@
-"""Recognise a norm by what it computes: `reading` its code, then `probing` it under `watching`, to `swap` it."""
+"""Recognise code by what it computes.
+
+The `engine` stands in for a forward or a function. It knows no op: it has `reading` check the code, and `probing` run
+it under `watching`. A `pattern` for each family, such as `norms`, supplies the formulas to compare with.
+"""

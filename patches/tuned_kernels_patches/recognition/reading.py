@@ -3,15 +3,17 @@
 import builtins
 import dis
 import inspect
+import itertools
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import torch
 
-from tuned_kernels.registry import Declined
+from tuned_kernels.patching.registry import Declined
 
-ASKING_FOR_ATTRIBUTES = frozenset({"getattr", "hasattr", "AttributeError", "__dict__", "__getattr__"})
+_ALL_NONE = itertools.repeat(None)
+_ASKING_FOR_ATTRIBUTES = frozenset({"getattr", "hasattr", "AttributeError", "__dict__", "__getattr__"})
 _PURE_BUILTINS = (abs, bool, float, getattr, hasattr, int, isinstance, len, list, max, min, tuple)
 _REFUSED_NAMES = {
     "distributed": "communicates",
@@ -34,44 +36,101 @@ def is_constant(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str | torch.dtype) or _is_torch_function(value)
 
 
-def names_used(function: Any, owner: type | None) -> set[str]:
-    """Each name that the function, its helpers or the methods that it calls may read. Raises `Declined`."""
-    names: set[str] = set()
-    waiting, seen = [function], set()
-    while waiting:
-        function = waiting.pop()
-        if not callable(function):
-            raise Declined(f"it uses a {type(function).__name__}, which is not plain PyTorch")
-        if not isinstance(function, FunctionType) or _home(function) == "torch":
-            raise Declined("it is compiled, or wrapped by another library")
-        if function in seen:
-            continue
-        seen.add(function)
-        outside = [cell.cell_contents for cell in function.__closure__ or ()]
-        for code in _codes(function.__code__):
-            names.update(
-                code.co_names, (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
-            )
-            for instruction in dis.get_instructions(code):
-                if instruction.opname in _REFUSED_INSTRUCTIONS:
-                    raise Declined(f"it {_REFUSED_INSTRUCTIONS[instruction.opname]}")
-                if instruction.opname == "PUSH_EXC_INFO":  # a handler may catch it without naming it
-                    names.add("AttributeError")
-                if instruction.opname == "LOAD_GLOBAL":
-                    outside.append(_look_up(function, instruction.argval))
-        for name in sorted(names & _REFUSED_NAMES.keys()):
+class Code:
+    """What `read` has found. It holds for as long as `is_current` says so."""
+
+    def __init__(self) -> None:
+        self.attributes: tuple[str, ...] = ()  # the names that the code may read of its layer
+        self.asks = False  # whether it can tell that its layer lacks an attribute
+        self.refusal = ""  # why it cannot be probed
+        self.used: list[Any] = []  # each function, global and attribute of the class that it uses
+        self._holders: list[Any] = []
+        self._names: list[str] = []
+        self._values: list[Any] = []
+
+    def get(self, holder: Any, name: str) -> Any:
+        """An attribute that the result depends on, or None. A class's `__dict__` covers all that it defines."""
+        value = getattr(holder, name, None)
+        self._holders.append(holder)
+        self._names.append(name)
+        self._values.append(dict(value) if isinstance(value, MappingProxyType) else value)
+        return value
+
+    def is_current(self) -> bool:
+        try:
+            return list(map(getattr, self._holders, self._names, _ALL_NONE)) == self._values
+        except (RuntimeError, ValueError):  # a new value is a tensor or an array, which is neither equal nor unequal
+            return False
+
+    def reads_as(self, other: "Code") -> bool:
+        return list(map(id, self.used)) == list(map(id, other.used))
+
+
+class _Globals:
+    """A function's globals as attributes."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.__dict__ = function.__globals__
+
+
+def read(function: Any, owner: type | None) -> Code:
+    """Read a function, its helpers, and the methods of `owner` that it calls."""
+    code, names, waiting, seen = Code(), set[str](), [function], set()
+    for base in owner.__mro__ if owner else ():
+        if base not in torch.nn.Module.__mro__:
+            code.get(base, "__dict__")
+    try:
+        while waiting:
+            if id(function := waiting.pop()) not in seen:
+                seen.add(id(function))
+                waiting += _read_function(function, code, names) + _methods(owner, names, code)
+    except Declined as declined:
+        code.refusal = str(declined)
+    code.attributes, code.asks = tuple(sorted(names)), not names.isdisjoint(_ASKING_FOR_ATTRIBUTES)
+    return code
+
+
+def _read_function(function: Any, code: Code, names: set[str]) -> list[Any]:
+    """Add the names that it may read as attributes, and return what it uses that must be read in turn."""
+    if not callable(function):
+        raise Declined(f"it uses a {type(function).__name__}, which is not plain PyTorch")
+    if not isinstance(function, FunctionType) or _home(function) == "torch":
+        raise Declined("it is compiled, or wrapped by another library")
+    code.used += [code.get(function, "__code__"), code.get(function, "__defaults__")]
+    outside = [code.get(cell, "cell_contents") for cell in function.__closure__ or ()]
+    for each in _codes(function.__code__):
+        for name in sorted(_REFUSED_NAMES.keys() & each.co_names):
             raise Declined(f"it {_REFUSED_NAMES[name]}")
-        if any(map(_is_distributed, outside)):
-            raise Declined("it communicates")
-        waiting += [value for value in outside if not _is_harmless(value)] + _methods(owner, names)
-    return names
+        names.update(constant for constant in each.co_consts if isinstance(constant, str) and constant.isidentifier())
+        module = None  # that the last instruction loaded
+        for instruction in dis.get_instructions(each):
+            step, name = instruction.opname, instruction.argval
+            if step in _REFUSED_INSTRUCTIONS:
+                raise Declined(f"it {_REFUSED_INSTRUCTIONS[step]}")
+            loads_attribute = step in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+            if step == "LOAD_GLOBAL" or (loads_attribute and module):
+                outside.append(_look_up(module if loads_attribute else _Globals(function), name, code))
+                module = outside[-1] if isinstance(outside[-1], ModuleType) else None
+                names.update(_ASKING_FOR_ATTRIBUTES & {name})
+            elif step != "EXTENDED_ARG":
+                module = None
+                # A handler may catch an AttributeError without naming it.
+                names.update([name] if loads_attribute else ["AttributeError"] if step == "PUSH_EXC_INFO" else [])
+    code.used += outside
+    if any(map(_is_distributed, outside)):
+        raise Declined("it communicates")
+    return [value for value in outside if not _is_harmless(value)]
 
 
-def _look_up(function: FunctionType, name: str) -> Any:
-    value = function.__globals__.get(name, getattr(builtins, name, None))
+def _look_up(holder: Any, name: str, code: Code) -> Any:
+    value = code.get(holder, name)
+    if isinstance(holder, _Globals) and name not in vars(holder):
+        value = getattr(builtins, name, None)
     if any(value is each for each in _PURE_BUILTINS):
         return None
-    if not (_is_harmless(value) or isinstance(value, FunctionType)):
+    if holder is torch.nn.functional and hasattr(torch, name):  # such a function calls the operator of its name
+        code.used.append(_look_up(torch, name, code))
+    if not (_is_harmless(value) or (isinstance(value, FunctionType) and not isinstance(holder, ModuleType))):
         raise Declined(f"it uses {name}, which is not plain PyTorch")
     return value
 
@@ -86,12 +145,15 @@ def _is_harmless(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] in ("torch", "math")
     if isinstance(value, type):
-        return value is torch.Tensor or issubclass(value, Exception)
+        return value.__module__ == "torch" or issubclass(value, Exception)
     return is_constant(value) or type(value).__module__ == "transformers.activations"  # its table of them
 
 
 def _is_torch_function(value: Any) -> bool:
-    if not inspect.isroutine(value) or (getattr(value, "__module__", None) or "").partition(".")[0] != "torch":
+    if not inspect.isroutine(value) or (getattr(value, "__module__", None) or "").partition(".")[0] not in (
+        "torch",
+        "math",
+    ):
         return False
     return not isinstance(value, FunctionType) or _home(value) == "torch"
 
@@ -101,13 +163,10 @@ def _home(function: FunctionType) -> str:
     return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
-def _methods(owner: type | None, names: set[str]) -> list[Any]:
-    found = []
-    for name in sorted(names - set(dir(torch.nn.Module))) if owner else ():
-        value = inspect.getattr_static(owner, name, None)
-        if not is_constant(value):
-            found.append(getattr(value, "__func__", None) or getattr(value, "fget", value))
-    return found
+def _methods(owner: type | None, names: set[str], code: Code) -> list[Any]:
+    values = [inspect.getattr_static(owner, name, None) for name in sorted(names - set(dir(torch.nn.Module))) if owner]
+    code.used += values
+    return [getattr(each, "__func__", None) or getattr(each, "fget", each) for each in values if not is_constant(each)]
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

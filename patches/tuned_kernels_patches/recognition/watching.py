@@ -1,17 +1,18 @@
-"""Follow a forward as it runs, and stop it before it does anything that a norm would not."""
+"""Follow a forward as it runs, and stop it before it uses an operator that none of a family's formulas does."""
 
 from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_REDUCTIONS = {"mean", "sum", "var", "std", "var_mean", "norm", "linalg_norm", "linalg_vector_norm", "rms_norm"}
-_ALLOWED = _REDUCTIONS | {
+REDUCTIONS = frozenset(
+    {"mean", "sum", "var", "std", "var_mean", "norm", "linalg_norm", "linalg_vector_norm", "rms_norm"}
+)
+_ALWAYS_ALLOWED = {
     *("dtype", "shape", "size", "ndim", "dim", "is_floating_point"),
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"),
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "unsqueeze", "expand_as"),
-    *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "neg", "reciprocal"),
-    *("pow", "square", "sqrt", "rsqrt", "silu", "sigmoid", "layer_norm"),
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "neg"),
 }
 
 
@@ -39,8 +40,9 @@ for _operator in ("add", "sub", "truediv", "floordiv", "mod", "divmod", "pow", "
 
 
 class Watch(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, operators: frozenset[str]) -> None:
         super().__init__()
+        self._allowed = operators | _ALWAYS_ALLOWED
         self.numbers: set[float] = set()  # that went into an operator: eps is among them
         self.reduced_widths: set[int] = set()
 
@@ -48,14 +50,14 @@ class Watch(TorchFunctionMode):
         kwargs = kwargs or {}
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         name = name.strip("_") if name.startswith("__") else name
-        if name not in _ALLOWED or kwargs.get("inplace") or kwargs.get("out") is not None:
+        if name not in self._allowed or kwargs.get("inplace") or kwargs.get("out") is not None:
             raise Stopped(f"it uses {name}, which none of our formulas does")
         if name in ("shape", "size"):
             sizes = [*map(_RowCount, args[0].shape[:-1]), *args[0].shape[-1:]]
             axis = args[1] if len(args) > 1 else kwargs.get("dim")
             return tuple(sizes) if axis is None else sizes[axis]
         self.numbers.update(each for each in (*args, *kwargs.values()) if isinstance(each, float))
-        if name in _REDUCTIONS and args and isinstance(args[0], Tensor) and args[0].ndim:
+        if name in REDUCTIONS and args and isinstance(args[0], Tensor) and args[0].ndim:
             self.reduced_widths.add(args[0].shape[-1])
         return function(*map(_plain, args), **{keyword: _plain(value) for keyword, value in kwargs.items()})
 

@@ -8,10 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tuned_kernels import flags, settings
+from tuned_kernels import settings
 from tuned_kernels.cli.errors import CommandError
-from tuned_kernels.launchers.keys import WIDEST_NORM
+from tuned_kernels.settings import flags
 
+_WIDEST = 2**18
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -95,6 +96,6 @@ def _add_tune(commands: Any) -> argparse.ArgumentParser:
 
 
 def _width(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= WIDEST_NORM):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {WIDEST_NORM}")
+    if not (text.isdecimal() and 1 <= int(text) <= _WIDEST):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_WIDEST}")
     return int(text)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import tuned_kernels
+from tuned_kernels import session, startup
 
 STEPS = 10
 WARMUP_STEPS = 3
@@ -56,9 +56,9 @@ def main(rank: int, world_size: int, gpus: int, folder: str, messages: Any) -> N
     backend = "nccl" if gpus >= world_size else "gloo"
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world_size)
     stock = _train("stock", rank, device, messages)
-    tuned_kernels.enable(warmup_steps=WARMUP_STEPS, table="none")
+    startup.enable(warmup_steps=WARMUP_STEPS, table="none")
     tuned = _train("tuned", rank, device, messages)
-    messages.put(Result(rank, stock, tuned, str(tuned_kernels.report())))
+    messages.put(Result(rank, stock, tuned, str(session.report())))
     dist.destroy_process_group()
 
 

@@ -2,51 +2,19 @@
 
 import platform
 import sys
-from dataclasses import replace
 from importlib import metadata
 
 import torch
 
+from tuned_kernels import ops  # noqa: F401  (it registers the families)
 from tuned_kernels.cli import patch_survey
-from tuned_kernels.journal import summarize
-from tuned_kernels.launchers import build
-from tuned_kernels.launchers import device as devices
-from tuned_kernels.launchers.keys import (
-    BagBackwardKey,
-    BagForwardKey,
-    EmbeddingKey,
-    Key,
-    Norm,
-    NormBackwardKey,
-    NormForwardKey,
-)
+from tuned_kernels.reporting.journal import summarize
+from tuned_kernels.runtime import build
+from tuned_kernels.runtime import device as devices
 from tuned_kernels.tuning import families
-from tuned_kernels.tuning.trials import make_trial
+from tuned_kernels.tuning.families import Key
 
 _PACKAGES = ("tuned-kernels", "torch", "triton", "transformers", "accelerate", "megatron-core", "fla-core")
-_RMS = Norm("rms", 1024, "bfloat16", "bfloat16", "bfloat16")
-_LAYER = Norm("layer", 768, "float32", "float32", "float32", "float32")
-
-
-def _both_ways(name: str, norm: Norm) -> dict[str, Key]:
-    return {
-        f"{name} forward": NormForwardKey(norm),
-        f"{name} backward": NormBackwardKey(norm, weight_grad=bool(norm.weight), bias_grad=bool(norm.bias)),
-    }
-
-
-_CHECKS: dict[str, Key] = {
-    **_both_ways("RMSNorm", _RMS),
-    **_both_ways("LayerNorm", _LAYER),
-    **_both_ways("L2 norm", Norm("l2", 128, "bfloat16", "bfloat16")),
-    **_both_ways("add + RMSNorm", replace(_RMS, fusion="add", other="bfloat16", total="bfloat16")),
-    **_both_ways("add + LayerNorm", replace(_LAYER, fusion="add", other="float32", total="float32")),
-    **_both_ways("RMSNorm, then gate", replace(_RMS, fusion="gate_after", other="bfloat16")),
-    **_both_ways("gate, then RMSNorm", replace(_RMS, width=256, groups=4, fusion="gate_before", other="bfloat16")),
-    "embedding backward": EmbeddingKey(1024, "int64", "bfloat16", "float32", table_vector=4, accumulate=True),
-    "bags forward": BagForwardKey((16, 128), "float32", "mean", "int64"),
-    "bags backward and update": BagBackwardKey((16, 128), "float32", "mean", "rowwise_adagrad"),
-}
 
 
 def run() -> None:
@@ -68,8 +36,11 @@ def run() -> None:
 
 def _check_kernels(device: devices.Device) -> bool:
     print()
-    families.compile_together((key, families.candidates(key, device)[0], device) for key in _CHECKS.values())
-    verdicts = {name: _verdict(key, device) for name, key in _CHECKS.items()}
+    examples = {
+        name: key for family in families.registered() for each in family.tunables for name, key in each.examples.items()
+    }
+    families.compile_together((key, families.candidates(key, device)[0], device) for key in examples.values())
+    verdicts = {name: _verdict(key, device) for name, key in examples.items()}
     for name, verdict in verdicts.items():
         _show(name, verdict)
     return set(verdicts.values()) == {"right"}
@@ -79,7 +50,7 @@ def _verdict(key: Key, device: devices.Device) -> str:
     try:
         launcher = families.make_launcher(key, families.candidates(key, device)[0], device)
         with torch.no_grad():
-            return "right" if make_trial(key, device).is_right(launcher) else "WRONG"
+            return "right" if families.make_trial(key, device)[1](launcher.run) else "WRONG"
     except Exception as error:
         return f"FAILED: {summarize(error)}"
 

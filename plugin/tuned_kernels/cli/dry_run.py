@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
-from tuned_kernels import session, settings
+from tuned_kernels import settings, startup
 
 
 @contextlib.contextmanager
 def plugin_on() -> Iterator[None]:
     """With the environment's patches, but away from the job's table and reports."""
-    session.disable()  # TUNED_KERNELS=1 has turned it on already
-    session.enable(table=settings.NO_FILE, report=settings.NO_FILE, strict=False)
+    startup.disable()  # TUNED_KERNELS=1 has turned it on already
+    startup.enable(table=settings.NO_FILE, report=settings.NO_FILE, strict=False)
     try:
         yield
     finally:
-        session.disable()
+        startup.disable()

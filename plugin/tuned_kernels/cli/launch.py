@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from tuned_kernels import files, settings
+from tuned_kernels import settings
 from tuned_kernels.cli.errors import CommandError
+from tuned_kernels.settings import files
 
 
 def run(flags: Mapping[str, str], command: list[str]) -> NoReturn:

@@ -7,7 +7,7 @@ import warnings
 
 from tuned_kernels import session, settings
 from tuned_kernels.cli import dry_run
-from tuned_kernels.journal import summarize
+from tuned_kernels.reporting.journal import summarize
 
 # A framework's patches are registered when these are imported. One model stands for Transformers' hundreds.
 _FRAMEWORKS = (

@@ -9,14 +9,15 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from tuned_kernels import files, settings
+from tuned_kernels import settings
 from tuned_kernels.cli import rehearsal
 from tuned_kernels.cli.errors import CommandError
-from tuned_kernels.journal import summarize
-from tuned_kernels.launchers import device as devices
-from tuned_kernels.launchers.device import Device
-from tuned_kernels.launchers.keys import Key
+from tuned_kernels.reporting.journal import summarize
+from tuned_kernels.runtime import device as devices
+from tuned_kernels.runtime.device import Device
+from tuned_kernels.settings import files
 from tuned_kernels.tuning import search, table
+from tuned_kernels.tuning.families import Key
 
 _LONGEST_KEY_S = 600
 

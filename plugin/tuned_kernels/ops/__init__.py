@@ -2,9 +2,16 @@
 
 import torch  # noqa: F401  (first, as it may turn the plugin on, which imports the modules below)
 
-from tuned_kernels.ops.bags import embedding_bag
-from tuned_kernels.ops.embeddings import embedding, embedding_backward_
-from tuned_kernels.ops.norms import add_layer_norm, add_rms_norm, gated_rms_norm, l2_norm, layer_norm, rms_norm
+from tuned_kernels.ops.bags.op import embedding_bag
+from tuned_kernels.ops.bags.tuning import FAMILY as _BAGS
+from tuned_kernels.ops.embeddings.op import embedding, embedding_backward_
+from tuned_kernels.ops.embeddings.tuning import FAMILY as _EMBEDDINGS
+from tuned_kernels.ops.norms.op import add_layer_norm, add_rms_norm, gated_rms_norm, l2_norm, layer_norm, rms_norm
+from tuned_kernels.ops.norms.tuning import FAMILY as _NORMS
+from tuned_kernels.tuning import families
+
+for _family in (_NORMS, _EMBEDDINGS, _BAGS):
+    families.register(_family)
 
 __all__ = [
     "add_layer_norm",

@@ -1,43 +1,65 @@
-"""For each kind of key: its launcher and its configs."""
+"""The records through which tuning, the commands and the report know an op family. They know nothing else of it."""
 
 import contextlib
 import functools
 import hashlib
+import operator
 import os
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 import triton
 
-from tuned_kernels.launchers.bag_backward import BagBackward
-from tuned_kernels.launchers.bag_forward import BagForward
-from tuned_kernels.launchers.build import Variant, compile_variant, is_compiled
-from tuned_kernels.launchers.device import Device
-from tuned_kernels.launchers.embedding import EmbeddingBackward
-from tuned_kernels.launchers.keys import (
-    BagBackwardKey,
-    BagForwardKey,
-    Config,
-    EmbeddingKey,
-    Key,
-    NormBackwardKey,
-    NormForwardKey,
-)
-from tuned_kernels.launchers.norm import NormBackward, NormForward
-from tuned_kernels.tuning.bag_configs import bag_backward_configs, bag_forward_configs
-from tuned_kernels.tuning.embedding_configs import embedding_configs
-from tuned_kernels.tuning.norm_configs import backward_configs, forward_configs
+from tuned_kernels.runtime import build
+from tuned_kernels.runtime.build import Variant
+from tuned_kernels.runtime.device import Device
+from tuned_kernels.tuning.trials import Run, Trial
 
-_FAMILIES: dict[type, tuple[Any, Callable[[Any, Device], list[Any]]]] = {
-    NormForwardKey: (NormForward, forward_configs),
-    NormBackwardKey: (NormBackward, backward_configs),
-    EmbeddingKey: (EmbeddingBackward, embedding_configs),
-    BagForwardKey: (BagForward, bag_forward_configs),
-    BagBackwardKey: (BagBackward, bag_backward_configs),
-}
+
+class Key(msgspec.Struct, frozen=True, tag_field="kernel"):
+    """Describes a problem whole, except for its token count. A subclass's `tag` and fields are stored in tables."""
+
+
+class Config(msgspec.Struct, frozen=True, tag_field="family"):
+    """Says how to run a key: tile sizes, warps and the like. A subclass's `tag` and fields are stored in tables."""
+
+
+@dataclass(frozen=True)
+class Tunable:
+    """One kernel, or a few that always run together, with all that it takes to tune and check it."""
+
+    key: type[Key]
+    config: type[Config]
+    # Keys by name, which `tuned-kernels doctor` and the contract test check.
+    examples: Mapping[str, Key]
+    # The configs worth timing for a key on a device. The first is the default.
+    candidates: Callable[[Any, Device], list[Any]]
+    # What a key and a config need compiled on a device, by name.
+    variants: Callable[[Any, Any, Device], dict[str, Variant]]
+    # Given those three and each variant's launch by name, an object whose `run` allocates the results and launches.
+    launcher: Callable[[Any, Any, Device, dict[str, build.Launch]], Any]
+    # The same in PyTorch. It takes the key, and then the arguments of `run`.
+    reference: Callable[..., Any]
+    # Scratch arguments for a key on a device, with this many tokens or, for None, enough to fill the device.
+    trial: Callable[[Any, Device, int | None], Trial]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    ops: tuple[str, ...]  # the names under which the report counts its calls
+    tunables: tuple[Tunable, ...]
+    uses: tuple["Family", ...] = ()  # other families whose kernels it is built on
+    # For `tuned-kernels tune --width`: calls the ops as a job would with this width, weight dtype and activation dtype.
+    rehearse: Callable[[int, torch.dtype, torch.dtype, torch.device], None] = lambda *_: None
+    # For `tuned-kernels tune`: the keys that the same model meets if its weights are frozen, as under LoRA.
+    with_frozen_weights: Callable[[Any], list[Key]] = lambda key: []
 
 
 class Platform(msgspec.Struct, frozen=True):
@@ -48,37 +70,79 @@ class Platform(msgspec.Struct, frozen=True):
     source: str
 
 
-def platform(device: Device) -> Platform:
-    return Platform(device.name, triton.__version__, _source_hash())
+_by_key: dict[type[Key], tuple[Family, Tunable]] = {}
+
+
+def register(family: Family) -> None:
+    """Every rank must register the same families, since rank 0 tunes keys that only other ranks have met."""
+    _by_key.update({tunable.key: (family, tunable) for tunable in family.tunables})
+
+
+def registered() -> list[Family]:
+    return list({family.name: family for family, _ in _by_key.values()}.values())
+
+
+def family_of(key: Key) -> Family:
+    return _by_key[type(key)][0]
+
+
+def tunable_of(key: Key) -> Tunable:
+    return _by_key[type(key)][1]
+
+
+def typed(message: Any) -> Any:
+    """The type that msgspec decodes a generic struct of keys and configs as."""
+    configs = dict.fromkeys(tunable.config for _, tunable in _by_key.values())
+    return message[functools.reduce(operator.or_, _by_key), functools.reduce(operator.or_, configs)]
+
+
+def platform(key: type[Key], device: Device) -> Platform:
+    return Platform(device.name, triton.__version__, source_hash(key))
 
 
 @functools.cache
-def _source_hash() -> str:
-    """Of the kernels, their launchers, and the rules that name their configs."""
-    package = Path(__file__).parents[1]
-    files = sorted(
-        file for glob in ("kernels/*.py", "launchers/*.py", "tuning/*_configs.py") for file in package.glob(glob)
-    )
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+def source_hash(key: type[Key]) -> str:
+    """A hash of the packages that define this key's family, the families that it uses, and the runtime."""
+    family = _by_key[key][0]
+    names = {tunable.key.__module__ for each in (family, *family.uses) for tunable in each.tunables}
+    digest = hashlib.sha256()
+    for module in (sys.modules[name] for name in sorted({*names, build.__name__})):
+        path = Path(str(module.__file__))
+        for file in sorted({path, *path.parent.rglob("*.py")} if module.__package__ else [path]):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def candidates(key: Key, device: Device) -> list[Config]:
     """Every config that a key may run with. The first is its default."""
-    return list(dict.fromkeys(_FAMILIES[type(key)][1](key, device)))
+    return list(dict.fromkeys(tunable_of(key).candidates(key, device)))
 
 
 def variants(key: Key, config: Config, device: Device) -> list[Variant]:
-    return list(_FAMILIES[type(key)][0].variants(key, config, device).values())
+    return list(tunable_of(key).variants(key, config, device).values())
 
 
 def make_launcher(key: Key, config: Config, device: Device) -> Any:
-    return _FAMILIES[type(key)][0](key, config, device)
+    """Compiles and loads what is missing, and raises whatever the compiler or the driver raises."""
+    tunable = tunable_of(key)
+    launches = {name: build.build(variant, device) for name, variant in tunable.variants(key, config, device).items()}
+    return tunable.launcher(key, config, device, launches)
+
+
+def reference(key: Key) -> Run:
+    return functools.partial(tunable_of(key).reference, key)
+
+
+def make_trial(key: Key, device: Device, tokens: int | None = None) -> tuple[Trial, Callable[[Run], bool]]:
+    """A key's trial, and a function that says whether a `run` gives the reference's result on it."""
+    trial = tunable_of(key).trial(key, device, tokens)
+    return trial, functools.partial(trial.gives, reference(key)(*trial.checked()))
 
 
 def uncompiled(wanted: Iterable[tuple[Key, Config, Device]]) -> list[tuple[Variant, Device]]:
     """The variants that these configs need and that have not been compiled, each once."""
     jobs = dict.fromkeys((variant, job[2]) for job in wanted for variant in variants(*job))
-    return [job for job in jobs if not is_compiled(*job)]
+    return [job for job in jobs if not build.is_compiled(*job)]
 
 
 def compile_together(wanted: Iterable[tuple[Key, Config, Device]], timeout_s: float | None = None) -> None:
@@ -87,5 +151,5 @@ def compile_together(wanted: Iterable[tuple[Key, Config, Device]], timeout_s: fl
     if len(missing) > 1:
         threads = min(len(os.sched_getaffinity(0)), 16)
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:  # there may be no thread to be had
-            wait([pool.submit(compile_variant, *job) for job in missing], timeout_s)
+            wait([pool.submit(build.compile_variant, *job) for job in missing], timeout_s)
             pool.shutdown(cancel_futures=True)

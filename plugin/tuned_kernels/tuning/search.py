@@ -3,15 +3,15 @@
 import contextlib
 import functools
 import time
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
-from tuned_kernels.journal import summarize
-from tuned_kernels.launchers.device import Device
-from tuned_kernels.launchers.keys import Config, Key
+from tuned_kernels.reporting.journal import summarize
+from tuned_kernels.runtime.device import Device
 from tuned_kernels.tuning import families, timing
-from tuned_kernels.tuning.trials import Trial, make_trial
+from tuned_kernels.tuning.families import Config, Key
+from tuned_kernels.tuning.trials import Run, Trial
 
 
 class NoCandidateError(RuntimeError):
@@ -33,27 +33,28 @@ def tune(key: Key, device: Device, deadline: float) -> Config | None:
 
     on_device = contextlib.nullcontext() if device.interpreted else torch.cuda.device(device.place)
     with on_device, torch.no_grad():
-        trial = make_trial(key, device)
-        launchers = _working_launchers(key, configs, device, trial)
-        runs = [functools.partial(trial.run, launcher) for launcher in launchers.values()]
-        return list(launchers)[timing.fastest(runs, device)]
+        trial, is_right = families.make_trial(key, device)
+        working = _working(key, configs, device, trial, is_right)
+        return list(working)[timing.fastest([functools.partial(trial.run, run) for run in working.values()], device)]
 
 
-def _working_launchers(key: Key, configs: list[Config], device: Device, trial: Trial) -> dict[Config, Any]:
-    """Of the configs that build, give the reference's result, and fit in memory at the size that is timed."""
-    launchers = {}
+def _working(
+    key: Key, configs: list[Config], device: Device, trial: Trial, is_right: Callable[[Run], bool]
+) -> dict[Config, Run]:
+    """The `run` of each config that builds, gives the reference's result, and fits in memory when it is timed."""
+    working = {}
     problem, default_lacked_memory = "its result is wrong", False
     for config in configs:
         try:
-            launcher = families.make_launcher(key, config, device)
-            if trial.is_right(launcher):
-                trial.run(launcher)
-                launchers[config] = launcher
+            run = families.make_launcher(key, config, device).run
+            if is_right(run):
+                trial.run(run)
+                working[config] = run
         except Exception as error:  # not kept: its traceback holds the candidate's buffers
             problem = summarize(error)
             default_lacked_memory |= config == configs[0] and isinstance(error, torch.OutOfMemoryError)
-    if launchers:
-        return launchers
+    if working:
+        return working
     if default_lacked_memory:
         raise torch.OutOfMemoryError("there is no room on the device to try the candidates")
     raise NoCandidateError(f"no config works: {problem}")

@@ -3,19 +3,22 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import filelock
 import msgspec
 import platformdirs
+from typing_extensions import TypeVar
 
-from tuned_kernels.files import write_atomically
-from tuned_kernels.launchers.device import Device
-from tuned_kernels.launchers.keys import Config, Key
+from tuned_kernels.runtime.device import Device
 from tuned_kernels.settings import NO_FILE, Settings
+from tuned_kernels.settings.files import write_atomically
 from tuned_kernels.tuning import families
-from tuned_kernels.tuning.families import Platform
+from tuned_kernels.tuning.families import Config, Key, Platform
 from tuned_kernels.tuning.foreign_choices import ForeignChoice
+
+AnyKey = TypeVar("AnyKey", bound=Key, default=Key)
+AnyConfig = TypeVar("AnyConfig", bound=Config, default=Config)
 
 FORMAT = 1
 _LARGEST_FILE = 2**24
@@ -33,10 +36,12 @@ class Table(msgspec.Struct):
     foreign: list[ForeignChoice] = []  # of every device
 
 
-class _Entry(msgspec.Struct):
+class Entry(msgspec.Struct, Generic[AnyKey, AnyConfig], frozen=True):
+    """A key's config on one platform, in a file or between ranks. Decode it as `families.typed(Entry)`."""
+
     platform: Platform
-    key: Key
-    config: Config
+    key: AnyKey
+    config: AnyConfig | None  # None sends the key's calls to PyTorch, and is never saved
 
 
 class _Header(msgspec.Struct):
@@ -59,14 +64,15 @@ def location(settings: Settings) -> Path | None:
 
 def read(path: Path, device: Device | None) -> Table:
     """Of our own keys, those that were tuned on this kind of device, with this Triton and these kernels."""
-    here = device and msgspec.to_builtins(families.platform(device))
+    keys = [tunable.key for family in families.registered() for tunable in family.tunables]
+    here = [msgspec.to_builtins(families.platform(key, device)) for key in keys] if device else []
     found = Table()
     for number, raw in enumerate(_read_entries(path), start=1):
         try:
             if "kernel" in raw:
                 found.foreign.append(msgspec.convert(raw, ForeignChoice))
-            elif device and raw.get("platform") == here:
-                entry = msgspec.convert(raw, _Entry)
+            elif device and raw.get("platform") in here:
+                entry = msgspec.convert(raw, families.typed(Entry))
                 if entry.config not in families.candidates(entry.key, device):
                     raise TableError(f"entry {number} holds a config that its key cannot run with")
                 found.configs[entry.key] = entry.config
@@ -80,7 +86,9 @@ def add(
 ) -> None:
     """Merge with what the file holds now, which another job may have changed."""
     path = path.resolve()  # a link to a shared table stays a link
-    own = [_Entry(families.platform(device), *each) for each in configs.items()] if device else []
+    own = (
+        [Entry(families.platform(type(key), device), key, config) for key, config in configs.items()] if device else []
+    )
     added = msgspec.to_builtins([*own, *foreign])
     replaced = set(map(_place, added))
     try:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tuned_kernels import torch_internals
-from tuned_kernels.launchers.device import Device
+from tuned_kernels.runtime import torch_internals
+from tuned_kernels.runtime.device import Device
 
 _ROUNDS = 7
 _MARGIN = 0.01  # by which a candidate must beat the default

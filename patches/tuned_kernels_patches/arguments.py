@@ -1,0 +1,103 @@
+"""The patches that teach the frameworks our flags, and our keys in their files."""
+
+import argparse
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tuned_kernels import settings
+from tuned_kernels.patching.registry import Declined, Registry
+from tuned_kernels.settings import files, flags
+
+Function = Callable[..., Any]
+
+
+def register(registry: Registry, act: flags.Act, start_up: Callable[[], None]) -> None:
+    """`act` is told of our flags as they are parsed, and `start_up` does what the environment asks for."""
+    offer, partial = registry.offer_once_imported, functools.partial
+    offer("megatron.arguments", "megatron.training.arguments:add_megatron_arguments", partial(megatron_parser, act))
+    offer("megatron.yaml", "megatron.training.yaml_arguments:load_yaml", partial(megatron_yaml, start_up))
+    parser = "transformers.hf_argparser:HfArgumentParser.parse_known_args"
+    offer("transformers.arguments", parser, partial(transformers_parser, act))
+    offer("accelerate.config", "accelerate.commands.config.config_args:load_config_from_file", accelerate_config)
+
+
+def megatron_parser(act: flags.Act, original: Function) -> Function:
+    @functools.wraps(original)
+    def add_megatron_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        return flags.add_arguments(original(parser), act)
+
+    return add_megatron_arguments
+
+
+def megatron_yaml(start_up: Callable[[], None], original: Function) -> Function:
+    """`--yaml-cfg` drops the parsed flags. Ours have acted by then, and the file may hold our keys instead."""
+
+    @functools.wraps(original)
+    def load_yaml(yaml_path: str) -> Any:
+        arguments = original(yaml_path)
+        if any(map(settings.is_block_key, vars(arguments))) and _hand_down(Path(yaml_path)):
+            start_up()
+        return arguments
+
+    return load_yaml
+
+
+def transformers_parser(act: flags.Act, original: Function) -> Function:
+    """Scripts unpack what `HfArgumentParser` returns, which an argument of the usual kind would lengthen."""
+
+    @functools.wraps(original)
+    def parse_known_args(self: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+        flags.add_unseen(self, act)
+        return original(self, *args, **kwargs)
+
+    return parse_known_args
+
+
+def accelerate_config(original: Function) -> Function:
+    """Accelerate refuses unknown keys, so it reads a copy without ours. Its workers inherit the environment."""
+    if sys.argv[1:2] == ["config"]:
+        raise Declined("`accelerate config update` would write the file back without our keys")
+
+    @functools.wraps(original)
+    def load_config_from_file(config_file: str | None) -> Any:
+        path = Path(config_file or sys.modules[original.__module__].default_config_file)
+        with contextlib.suppress(Exception):  # a file that it takes has no key of ours, and is not ours to judge
+            if path.stat().st_size <= files.LARGEST_TYPED_FILE:
+                return original(config_file)
+        file = _read(path)
+        if any(map(settings.is_block_key, file)):
+            _hand_down(path)
+        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as copy:
+            yaml.safe_dump({name: value for name, value in file.items() if not settings.is_block_key(name)}, copy)
+            copy.flush()
+            try:
+                return original(copy.name)
+            except ValueError as error:
+                raise SystemExit(f"accelerate: {str(error).replace(copy.name, str(path))}") from None
+
+    return load_config_from_file
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    try:
+        return settings.read_file(path)
+    except settings.SettingsError as error:
+        raise SystemExit(f"tuned-kernels: {error}") from None
+
+
+def _hand_down(path: Path) -> bool:
+    """Put a framework's file's settings into the environment. Whether the plugin is to be on."""
+    try:
+        variables = settings.hand_down(_read(path), path, os.environ)
+    except settings.SettingsError as error:
+        raise SystemExit(f"tuned-kernels: {error}") from None
+    os.environ.update(variables)
+    return bool(variables)

@@ -1,0 +1,101 @@
+"""The norms' pattern: an input, perhaps a gate, and up to two vectors that the layer holds."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.dispatch.fallback import leave_to_torch
+from tuned_kernels.dispatch.site import Bound
+from tuned_kernels.ops.norms import call, reference
+from tuned_kernels.ops.norms.formula import Formula, describe
+from tuned_kernels.patching.registry import Declined
+from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, argument
+from tuned_kernels_patches.recognition.watching import REDUCTIONS, Watch
+
+_X, _GATE = argument(0), argument(1)
+_SCALES = (-9, -7, -6, -5, -4, -3, -2, -1, 0, 1, 3)  # powers of ten: eps shows in the rows of about its root
+
+
+class _Candidate(NamedTuple):
+    formula: Formula
+    roles: tuple[str | None, ...]  # the names of the operands that are x, weight, bias and gate
+
+
+class NormPattern:
+    op = "norm"
+    operators = REDUCTIONS | {"pow", "square", "sqrt", "rsqrt", "reciprocal", "silu", "sigmoid", "layer_norm"}
+    fixed_dims: Sequence[int] = (1,)
+
+    def draw(self, operands: Operands, normal: Normal, wide: bool) -> Operands:
+        if _X not in operands or argument(2) in operands:
+            raise Declined("it is called with arguments that none of our formulas has")
+        x = operands[_X]
+        if not 2 <= x.ndim <= 6:
+            raise Declined(f"its input has {x.ndim} dimensions")
+        for name, operand in operands.items():
+            if name == _GATE and (operand.ndim, operand.shape[-1:]) != (x.ndim, x.shape[-1:]):
+                raise Declined("its gate does not have the shape of its input")
+            if name not in (_X, _GATE) and operand.shape != x.shape[-1:]:
+                raise Declined(f"its {name} does not have the width of its input")
+        shape = (*[2] * (x.ndim - 2), len(_SCALES), x.shape[-1])
+        drawn = {name: normal(shape if name in (_X, _GATE) else shape[-1:]) for name in operands}
+        scales = 10.0 ** torch.tensor(_SCALES if wide else [0], dtype=torch.float64)
+        return drawn | {_X: (drawn[_X] + 0.5) * scales[:, None]}
+
+    def formulas(self, operands: Operands, watch: Watch) -> Iterator[_Candidate]:
+        width, vectors = operands[_X].shape[-1], [name for name in operands if name not in (_X, _GATE)]
+        groups = [None, *sorted(each for each in watch.reduced_widths if each < width and width % each == 0)]
+        if _GATE in operands:
+            gates = itertools.product(("gate_after", "gate_before"), ("silu", "sigmoid"), groups)
+            forms = [Formula("gated_rms_norm", "rms", 0, None, False, *each) for each in gates]  # type: ignore[arg-type]
+        else:
+            forms = [Formula("rms_norm", "rms", 0, group_size=each) for each in groups]
+            forms += [Formula("layer_norm", "layer", 0), Formula("l2_norm", "l2", 0)]
+        # The largest first: one too small to show must not lose to zero.
+        epsilons = sorted({0.0, *(each for each in watch.numbers if 0 < each < math.inf)}, reverse=True)
+        for form, eps, named in itertools.product(forms, epsilons, itertools.permutations(vectors)):
+            if len(named) <= {"l2": 0, "rms": 1, "layer": 2}[form.kind]:
+                roles = (_X, *(*named, None, None)[:2], _GATE if _GATE in operands else None)
+                for zero_centered in (False, True) if named else (False,):
+                    yield _Candidate(form._replace(eps=eps, zero_centered=zero_centered), roles)
+
+    def exact(self, formula: _Candidate, operands: Operands) -> Sequence[Tensor]:
+        given: list[Any] = [name and operands[name] for name in formula.roles]
+        return reference.normalize(describe(formula.formula, *given), *given, formula.formula.eps)[:1]  # type: ignore[call-arg]
+
+    def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
+        formula, roles = match.formula
+        given: list[Any] = [name and operands[name] for name in roles]
+        if given[3] is not None and given[3].shape != given[0].shape:
+            raise ValueError("its gate does not have the shape of its input")  # the next call's may
+        norm = call.bind(formula._replace(out_dtype=match.dtypes[0]), *given)
+        if isinstance(norm, str):
+            return norm
+        places = [name and list(operands).index(name) for name in roles]
+        in_order = list(operands) == list(roles[: len(operands)])
+
+        def bound(*tensors: Any) -> Any:
+            if in_order and tensors[0].is_contiguous():
+                return norm(*tensors)
+            x = tensors[0]
+            weight, bias, gate = (None if place is None else tensors[place] for place in places[1:])
+            if gate is not None and gate.shape != x.shape:
+                return leave_to_torch(formula.op, "its gate does not have the shape of its input")
+            if not match.keeps_order or type(x) is not Tensor or x.is_contiguous() or 0 in x.stride():
+                return norm(x, weight, bias, gate)
+            if x.stride(-1) != 1 and x.stride(-1) > min(x.stride()):
+                return leave_to_torch(
+                    formula.op, "the input's last dimension is not innermost, and the output must be alike"
+                )
+            order = [*sorted(range(x.ndim - 1), key=x.stride, reverse=True), x.ndim - 1]
+            y = norm(x.permute(order), weight, bias, None if gate is None else gate.permute(order))
+            return None if y is None else y.permute([order.index(axis) for axis in range(x.ndim)])
+
+        return bound
+
+
+NORMS = NormPattern()

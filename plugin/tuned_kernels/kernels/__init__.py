@@ -1,1 +1,0 @@
-"""Triton source, and the compile-time specs that select its variants."""

@@ -1,0 +1,1 @@
+"""Bags of embeddings, from one table or many, with a fused optimizer."""

@@ -1,0 +1,103 @@
+"""The checks on ids and offsets: on their shapes at once, and on their values without waiting for a GPU."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.dispatch import checks
+from tuned_kernels.ops.bags.batches import Bags
+
+_ADVICE = "Run with CUDA_LAUNCH_BLOCKING=1 to learn where."
+_ASSERTIONS = (
+    f"tuned-kernels: the offsets of a batch of bags do not start at 0, decrease, or pass the end of its ids. {_ADVICE}",
+    f"tuned-kernels: an id in a batch of bags is outside its table. {_ADVICE}",
+)
+
+
+def read_bags(ids: Any, offsets: Any, table: Tensor, place: str = "", closed: bool = False) -> Bags:
+    """`place` follows the arguments' names in an error, and `closed` offsets end with the last bag's end."""
+    _check_indices("ids", place, ids, table)
+    if ids.ndim == 2:
+        if offsets is not None:
+            raise ValueError(f"offsets{place} must be None, as each row of ids{place} with two dimensions is a bag")
+        return Bags(ids.reshape(-1), None, ids.shape[0])
+    if ids.ndim != 1:
+        raise ValueError(f"ids{place} must have one or two dimensions, got shape {tuple(ids.shape)}")
+    _check_indices("offsets", place, offsets, table)
+    if offsets.ndim != 1:
+        raise ValueError(f"offsets{place} must have one dimension, got shape {tuple(offsets.shape)}")
+    size = offsets.shape[0] - int(closed)
+    if size < 0:
+        raise ValueError("offsets must not be empty with include_last_offset")
+    return Bags(ids if size else ids[:0], offsets.contiguous(), size)
+
+
+def with_options(bags: Bags, ids: Tensor, table: Tensor, mode: str, sample_weights: Any, padding_idx: Any) -> Bags:
+    if padding_idx is not None:
+        bags = bags._replace(padding_id=checks.padding_row(padding_idx, "weight", table))
+    if sample_weights is None:
+        return bags
+    name = "per_sample_weights"
+    if mode != "sum":
+        raise ValueError(f"mode must be 'sum' with {name}, got {mode!r}")
+    if checks.tensor(name, sample_weights).dtype != table.dtype:
+        raise TypeError(f"{name} must be {table.dtype}, as weight is, got {sample_weights.dtype}")
+    checks.same_device(name, sample_weights, "weight", table)
+    checks.shape(name, sample_weights, ids.shape, "that of ids")
+    flat = sample_weights.reshape(-1).contiguous()
+    return bags._replace(sample_weights=flat if bags.size else flat[:0])
+
+
+def _check_indices(name: str, place: str, value: Any, table: Tensor) -> None:
+    if not (isinstance(value, Tensor) and value.dtype in checks.INDEX_DTYPES and value.device == table.device):
+        name += place
+        checks.same_device(name, checks.indices(name, value), f"weights{place}" if place else "weight", table)
+
+
+def judge(tables: Sequence[Tensor], batches: Sequence[Bags]) -> Tensor:
+    """The kernel's verdicts in PyTorch, whose own operator trusts the offsets: whether they and the ids are sound."""
+    faults = [
+        torch.stack([_bad_offsets(bags).any(), _bad_ids(table, bags).any()])
+        for table, bags in zip(tables, batches, strict=True)
+    ]
+    return ~torch.stack(faults).any(0)
+
+
+def enforce(verdicts: Tensor, tables: Sequence[Tensor], batches: Sequence[Bags], places: Sequence[str]) -> None:
+    """On a GPU a fault is an assertion, as in PyTorch: no later kernel runs, so no update follows from it."""
+    if verdicts.is_cuda and (os.environ.get("CUDA_LAUNCH_BLOCKING") != "1" or torch.cuda.is_current_stream_capturing()):
+        for verdict, message in zip(verdicts.unbind(), _ASSERTIONS, strict=True):
+            torch._assert_async(verdict, message)
+    elif not all(verdicts.tolist()):
+        for table, bags, place in zip(tables, batches, places, strict=True):
+            _explain(table, bags, place)
+
+
+def _bad_offsets(bags: Bags) -> Tensor:
+    if bags.offsets is None or not bags.size:
+        return bags.ids.new_zeros(0, dtype=torch.bool)
+    offsets = bags.offsets.long()
+    first = offsets[:1] < 0 if bags.stretched else offsets[:1] != 0
+    return torch.cat([first, offsets[1:] < offsets[:-1]]) | (offsets > bags.ids.shape[0])
+
+
+def _bad_ids(table: Tensor, bags: Bags) -> Tensor:
+    return (bags.ids < 0) | (bags.ids.long() >= table.shape[0])
+
+
+def _explain(table: Tensor, bags: Bags, place: str) -> None:
+    if bags.offsets is not None and (bad := _bad_offsets(bags).nonzero()).numel():
+        index, count = int(bad[0]), bags.ids.shape[0]
+        got = f"got {int(bags.offsets[index])} at position {index}"
+        if index == 0:
+            raise ValueError(f"offsets{place} must start at 0, {got}")
+        if int(bags.offsets[index]) > count:
+            raise ValueError(f"offsets{place} must not pass the end of the {count} ids, {got}")
+        raise ValueError(f"offsets{place} must not decrease, {got} after {int(bags.offsets[index - 1])}")
+    if (bad := _bad_ids(table, bags).nonzero()).numel():
+        index = int(bad[0])
+        got = f"got {int(bags.ids[index])} at position {index}"
+        raise IndexError(f"ids{place} must not be outside the {table.shape[0]} rows of its table, {got}")

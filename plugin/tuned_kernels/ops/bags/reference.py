@@ -1,0 +1,108 @@
+"""The kernels of bags in plain PyTorch: they serve what no kernel takes, and check the tuner's candidates."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tuned_kernels.ops.bags.batches import Bags, Listing, Span, Step, key_count, lay_out
+from tuned_kernels.ops.bags.keys import BagBackwardKey, BagForwardKey, Pooling
+from tuned_kernels.ops.embeddings.reference import embedding_sums
+
+
+def forward(key: BagForwardKey, tables: Sequence[Tensor], batches: Sequence[Bags]) -> tuple[list[Tensor], None, None]:
+    """The pooled rows of `BagForward.run`, summed in fp32."""
+    mode, outputs = "mean" if key.pooling == "mean" else "sum", []
+    for table, bags in zip(tables, batches, strict=True):
+        weights = None if bags.sample_weights is None else bags.sample_weights.float()
+        outputs.append(pool(table.float(), bags._replace(sample_weights=weights), mode).to(table.dtype))
+    return outputs, None, None
+
+
+def backward(
+    key: BagBackwardKey,
+    tables: Sequence[Tensor],
+    listing: Listing,
+    grads: Sequence[Tensor],
+    step: Step,
+    dotted: Tensor | None = None,
+) -> tuple[Sequence[Tensor], list[Tensor] | None, Tensor | None]:
+    """What `BagBackward.run` does. A step of -1 from zeros leaves the gradient."""
+    update_(tables, listing, grads, Step(-1.0) if key.update == "gradient" else step, key.pooling)
+    return tables, step.states, None if dotted is None else dots(dotted, listing, grads[0])
+
+
+def pool(table: Tensor, bags: Bags, mode: str) -> Tensor:
+    if not table.shape[1] or not bags.size:  # PyTorch's CUDA backward faults on a width of 0
+        # Nothing to compute, but each operand is owed a gradient. A named dtype keeps autocast off the sums.
+        zero = sum(each[:0].sum(dtype=table.dtype) for each in (table, bags.sample_weights) if each is not None)
+        return table.new_zeros(bags.size, table.shape[1]) + zero
+    offsets, padding = _offsets(bags), None if bags.padding_id < 0 else bags.padding_id
+    # Ids after the last bag's end make one more bag: with `include_last_offset`, PyTorch's paths disagree on them.
+    pooled = F.embedding_bag(
+        bags.ids, table, offsets, mode=mode, per_sample_weights=bags.sample_weights, padding_idx=padding
+    )
+    return pooled if offsets.shape[0] == bags.size else pooled[:-1].clone()
+
+
+def _offsets(bags: Bags) -> Tensor:
+    if bags.offsets is not None:
+        return bags.offsets
+    return torch.arange(bags.size, device=bags.ids.device) * (bags.ids.shape[0] // max(bags.size, 1))
+
+
+def list_ids(tables: Sequence[Tensor], batches: Sequence[Bags], pooling: Pooling) -> Listing:
+    spans, keys, owners, scales = lay_out(tables, batches), [], [], []
+    for table, bags, span in zip(tables, batches, spans, strict=True):
+        ids, exact = bags.ids.long(), torch.promote_types(table.dtype, torch.float32)
+        owner = torch.searchsorted(_offsets(bags), torch.arange(span.id_count, device=ids.device), right=True) - 1
+        counted = (owner < bags.size) & (ids != bags.padding_id)
+        keys.append(span.first_key + torch.where(counted, ids, span.rows))
+        owners.append(torch.where(counted, span.first_bag + owner, -1))
+        if pooling == "mean":
+            sizes = ids.new_zeros(bags.size + 1).index_add_(0, owner, counted.long())[:-1]
+            scales.append(1 / sizes.clamp(min=1).to(exact))
+        elif bags.sample_weights is not None:
+            scales.append(bags.sample_weights.to(exact))
+    largest = max(spans[-1].first_key + key_count(spans[-1].rows), spans[-1].bags.stop)
+    dtype = torch.int32 if largest < 2**31 else torch.int64
+    return Listing(torch.cat(keys).to(dtype), torch.cat(owners).to(dtype), torch.cat(scales) if scales else None, spans)
+
+
+def _terms(listing: Listing, span: Span, grad: Tensor, pooling: Pooling) -> tuple[Tensor, Tensor]:
+    """One table's ids and the gradient of each. Those that get none have the id after its last row."""
+    bags = (listing.owners[span.ids] - span.first_bag).clamp(min=0)
+    terms = grad.to(torch.promote_types(grad.dtype, torch.float32))[bags]
+    if listing.scales is not None:
+        terms = terms * (listing.scales[span.bags][bags] if pooling == "mean" else listing.scales[span.ids])[:, None]
+    return listing.keys[span.ids] - span.first_key, terms
+
+
+def table_gradient(listing: Listing, span: Span, grad: Tensor, pooling: Pooling) -> Tensor:
+    """Dense, in at least fp32, and in operators that autograd can follow."""
+    return embedding_sums(*_terms(listing, span, grad, pooling), span.rows, 0, -1)
+
+
+def dots(table: Tensor, listing: Listing, grad: Tensor) -> Tensor:
+    """The gradient of the per-sample weights of a group's only table."""
+    counted = listing.owners >= 0
+    products = table[listing.keys * counted].float() * grad[listing.owners * counted].float()
+    return torch.where(counted, products.sum(1), 0).to(table.dtype)
+
+
+def update_(
+    tables: Sequence[Tensor], listing: Listing, grads: Sequence[Tensor | None], step: Step, pooling: Pooling
+) -> None:
+    """Row-wise Adagrad's step if it has states, else SGD's, on the rows in the batch."""
+    for index, (table, span, grad) in enumerate(zip(tables, listing.spans, grads, strict=True)):
+        if grad is not None and span.id_count:
+            ids, terms = _terms(listing, span, grad, pooling)
+            rows, places = ids.long().unique(return_inverse=True)
+            rows = rows[rows < span.rows]
+            sums = embedding_sums(places, terms, len(rows), 0, -1)
+            if step.states:
+                squares = step.states[index][rows] + sums.square().mean(1)
+                step.states[index][rows] = squares.to(step.states[index].dtype)
+                sums = sums / (squares.sqrt() + step.eps)[:, None]
+            table[rows] = (table[rows] - step.lr * sums).to(table.dtype)

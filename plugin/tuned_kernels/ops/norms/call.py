@@ -1,0 +1,177 @@
+"""A norm's bound call: its keys, its route, and its autograd node."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.dispatch import dtensor, fallback, in_place
+from tuned_kernels.dispatch.fallback import leave_to_torch
+from tuned_kernels.dispatch.site import Bound, BoundBackward, CallSite
+from tuned_kernels.ops.norms import reference
+from tuned_kernels.ops.norms.formula import OPS, Formula, check, describe
+from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
+from tuned_kernels.ops.norms.launch import wants_edges
+from tuned_kernels.runtime import device, torch_internals
+from tuned_kernels.state import current
+from tuned_kernels.tuning.tuner import Slot
+
+_WIDEST = 2**18
+_MOST_GROUPS = 2**15  # with the segments of wide groups, they must fit a grid's second axis
+# Below this many elements, a launch from Python costs the host more than the kernel saves the GPU. The limit is a
+# compromise between hosts: a slow one pays up to 190 µs for a call through Triton, forward plus backward.
+_FEWEST_ELEMENTS = 6 * 2**20
+# Query heads are together up to twice as wide as their model, so their norm is that much larger in a step as small.
+# Key heads are not, and only the count of tokens tells the two apart.
+_WIDEST_HEAD = 256
+_FEWEST_TOKENS = 6144
+
+_rms_norm, _layer_norm = torch_internals.operator("rms_norm"), torch_internals.operator("layer_norm")
+
+
+def bind(
+    formula: Formula,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    other: Tensor | None = None,
+    *,
+    around_kernel: Callable[[Bound], Bound] = lambda kernel: kernel,
+) -> Bound | str:
+    """The bound call takes these four operands. Its caller sees to it that `other` has the shape of `x`."""
+    check(formula, x, weight, bias, other)
+    operands = [each for each in (x, weight, bias, other) if each is not None]
+    if reason := fallback.support_reason(x.device, formula.out_dtype, *(each.dtype for each in operands)):
+        return reason
+    if any(isinstance(each, dtensor.types()) for each in operands):
+        return functools.partial(_on_shards, formula)
+    norm = describe(formula, x, weight, bias, other)
+    if not (1 <= norm.width <= _WIDEST and 1 <= norm.groups <= _MOST_GROUPS and x.shape[-1] < 2**26):
+        return f"kernels take 1 to {_WIDEST} columns, in up to {_MOST_GROUPS} groups"
+    state, where = current(), device.describe(x.device)
+    if state.routing.batch_invariant and wants_edges(norm):
+        return "the bits of a row that starts unaligned would depend on its place in the batch"
+
+    op, eps, shape = formula.op, float(formula.eps), (norm.width,)
+    forward, backward = state.tuner.slot(NormForwardKey(norm), where), None
+    needs = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (x, weight, bias, other)]
+    if any(needs):
+        slot = state.tuner.slot(NormBackwardKey(norm, weight_grad=needs[1], bias_grad=needs[2]), where)
+        backward = BoundBackward(op, slot, _saved_and_upstream(norm))
+    kernel = around_kernel(functools.partial(_apply if backward else _infer, (op, forward, backward, eps)))
+
+    limit = state.limit("norm elements", _FEWEST_ELEMENTS, where) if _has_fused_operator(formula, norm, x) else 0
+    limit_of_heads = 2 * limit if norm.width <= _WIDEST_HEAD else 0
+    fewest_tokens = state.limit("norm tokens", _FEWEST_TOKENS, where)
+    calls, small, centered = state.journal.calls, (op, fallback.SMALL), norm.kind == "layer"
+
+    def call(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, other: Tensor | None = None) -> Any:
+        if not (elements := x.numel()):
+            return leave_to_torch(op, fallback.EMPTY)
+        if elements < limit or (elements < limit_of_heads and math.prod(x.shape[:-2]) < fewest_tokens):
+            calls[small] += 1
+            return _layer_norm(x, shape, weight, bias, eps) if centered else _rms_norm(x, shape, weight, eps)
+        return kernel(x, weight, bias, other)
+
+    return call
+
+
+_SITES = {op: CallSite(op, lambda constants, *operands: bind(constants[0], *operands), (1,), True) for op in OPS}
+
+
+def serve(formula: Formula, x: Any, weight: Any = None, bias: Any = None, other: Any = None) -> Any:
+    """The norm's result; or None, counted with its reason, if the caller must compute it or reject the call."""
+    alike = isinstance(x, Tensor) and isinstance(other, Tensor) and not (x.is_nested or other.is_nested)
+    return _SITES[formula.op].call((formula, alike and other.shape == x.shape), x, weight, bias, other)
+
+
+def compute(formula: Formula, x: Any, weight: Any = None, bias: Any = None, other: Any = None) -> Any:
+    """The norm's result, from PyTorch if `serve` has none. Raises if the call is not valid."""
+    if (result := serve(formula, x, weight, bias, other)) is not None:
+        return result
+    check(formula, x, weight, bias, other)
+    normalize = functools.partial(reference.normalize, describe(formula, x, weight, bias, other))
+    if x.is_nested and x.layout is torch.strided:  # has too few operators for the formula
+        others = [None] * x.size(0) if other is None else other.unbind()
+        parts = [normalize(part, weight, bias, own, formula.eps) for part, own in zip(x.unbind(), others, strict=True)]
+        y, total = (
+            torch.nested.as_nested_tensor(list(each)) if each[0] is not None else None
+            for each in zip(*parts, strict=True)
+        )
+    else:
+        y, total = normalize(x, weight, bias, other, formula.eps)
+    return y if total is None else (y, total)
+
+
+def patch_site(op: str, patch: str) -> CallSite:
+    """For a patch of code that saves none of its operands as they are. The site's constants are a `Formula`."""
+
+    def bind_patch(formula: Formula, *operands: Any) -> Bound | str:
+        bound = bind(formula, *operands)
+        return bound if isinstance(bound, str) else in_place.allowing_edits(patch, bound, operands)
+
+    return CallSite(op, bind_patch, takes_dtensors=True)
+
+
+def autocast_widens(op: str, x: Tensor) -> bool:
+    """Whether PyTorch's operator would run in fp32 here."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.is_autocast_enabled(kind) and torch_internals.autocasts_to_fp32(op, kind)
+
+
+def _has_fused_operator(formula: Formula, norm: Norm, x: Tensor) -> bool:
+    plain = norm.kind != "l2" and norm.fusion == "none" and not norm.zero_centered and norm.groups == 1
+    one_dtype = all(dtype in (None, norm.x) for dtype in (norm.y, norm.weight, norm.bias))
+    return plain and one_dtype and (x.dtype is torch.float32 or not autocast_widens(formula.op, x))
+
+
+def _on_shards(formula: Formula, x: Any, weight: Any = None, bias: Any = None, other: Any = None) -> Any:
+    """Ranks must not differ in whether they communicate, so a shard is never handed back to the caller."""
+    if not dtensor.runs_locally((x, other), (weight, bias)):
+        return leave_to_torch(formula.op, "an argument is a DTensor")
+    return dtensor.on_shards(lambda x, other, w, b: compute(formula, x, w, b, other), (x, other), (weight, bias))
+
+
+def _saved_and_upstream(norm: Norm) -> list[tuple[torch.dtype | None, int | None]]:
+    dtypes = (norm.total or norm.x, norm.weight, norm.total or norm.other, norm.y)
+    rows = [(getattr(torch, dtype) if dtype else None, norm.groups * norm.width) for dtype in dtypes]
+    return [*rows, (torch.float32, None)]
+
+
+_Kernels = tuple[str, Slot, BoundBackward | None, float]  # the op's name, its two directions, and eps
+
+
+def _infer(kernels: _Kernels, x: Tensor, weight: Any, bias: Any, other: Any) -> Any:
+    op, forward, _, eps = kernels
+    y, total, _ = forward.runner(op)(x, weight, bias, other, eps)
+    return y if total is None else (y, total)
+
+
+class TunedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: _Kernels, x: Tensor, weight: Any, bias: Any, other: Any) -> Any:
+        op, forward, _, eps = ctx.kernels = kernels
+        y, total, moments = forward.runner(op)(x, weight, bias, other, eps)
+        ctx.set_materialize_grads(False)
+        if total is None:
+            ctx.save_for_backward(x, weight, other, moments)
+            return y
+        ctx.save_for_backward(total, weight, None, moments)
+        return y, total
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor | None, *grad_total: Tensor | None) -> Any:
+        if grad_y is None:  # the output is not in the loss, so the weights get no gradient, not a zero one
+            passed = grad_total[0] if grad_total else None
+            return None, passed, None, None, passed
+        _, _, backward, eps = ctx.kernels
+        x, weight, other, moments = ctx.saved_tensors
+        if grad_total:
+            other = torch.zeros_like(x) if grad_total[0] is None else grad_total[0]
+        return None, *backward.run((x, weight, other, grad_y, moments), eps)
+
+
+_apply = torch_internals.bare_apply(TunedNorm)

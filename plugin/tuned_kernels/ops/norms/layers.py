@@ -1,0 +1,63 @@
+"""The `forward` of torch.nn's norms: the stock one's single line, with our call site tried first."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tuned_kernels.dispatch import fallback, in_place
+from tuned_kernels.dispatch.site import Bound, CallSite
+from tuned_kernels.ops.norms.call import autocast_widens, bind
+from tuned_kernels.ops.norms.formula import Formula
+from tuned_kernels.ops.norms.keys import Kind
+
+Forward = Callable[..., Any]
+
+_DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps  # torch's, for every dtype that is computed in fp32
+
+
+def rms_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
+    call = CallSite("rms_norm", functools.partial(_bind, "rms", patch), takes_dtensors=True).call
+
+    @functools.wraps(stock)
+    def forward(self: Any, x: Tensor) -> Any:
+        shape, weight, eps = self.normalized_shape, self.weight, self.eps
+        y = call((shape, eps, F.rms_norm, torch.rms_norm), x, weight)
+        return F.rms_norm(x, shape, weight, eps) if y is None else y
+
+    return forward
+
+
+def layer_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
+    call = CallSite("layer_norm", functools.partial(_bind, "layer", patch), takes_dtensors=True).call
+
+    @functools.wraps(stock)
+    def forward(self: Any, input: Tensor) -> Any:
+        shape, weight, bias, eps = self.normalized_shape, self.weight, self.bias, self.eps
+        y = call((shape, eps, F.layer_norm, torch.layer_norm), input, weight, bias)
+        return F.layer_norm(input, shape, weight, bias, eps) if y is None else y
+
+    return forward
+
+
+def _bind(kind: Kind, patch: str | None, constants: Any, x: Tensor, *parameters: Any) -> Bound | str:
+    (shape, eps, *functions), op = constants, f"{kind}_norm"
+    if reason := fallback.replacement_reason(*functions):
+        return reason
+    if tuple(shape) != x.shape[-1:]:
+        return "normalized_shape is not just the input's last dimension"
+    eps = _DEFAULT_RMS_EPS if eps is None and kind == "rms" else eps
+    formula = Formula(op, kind, eps, torch.float32 if autocast_widens(op, x) else None)
+    if patch is None:
+        return bind(formula, x, *parameters)
+    # PyTorch's fused operator saves its operands as they are. It saves copies where it converts them first.
+    operands: tuple[Any, ...] = (x, *parameters)
+    dtypes = {formula.out_dtype or x.dtype, *(each.dtype for each in operands if each is not None)}
+    fused = len(dtypes) == 1 and (x.is_cuda or kind == "layer" or x.dtype is torch.float32)
+    saved = range(len(operands) if fused else 0)
+    return bind(
+        formula, *operands, around_kernel=lambda kernel: in_place.allowing_edits(patch, kernel, operands, saved)
+    )

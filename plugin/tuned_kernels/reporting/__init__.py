@@ -1,0 +1,1 @@
+"""What happened in this process, and the report that shows it."""

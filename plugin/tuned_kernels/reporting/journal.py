@@ -1,0 +1,48 @@
+"""What happened in this process: the counts and warnings that the report shows."""
+
+import logging
+import sys
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+_logger = logging.getLogger("tuned_kernels")
+_logger.setLevel(logging.INFO)
+
+
+class StrictError(RuntimeError):
+    """What would have been a warning, under the setting `strict`."""
+
+
+@dataclass
+class Journal:
+    strict: bool = False
+    # By op, and by the reason why they went to PyTorch. The reason of the calls that ran on Triton is None.
+    calls: defaultdict[tuple[str, str | None], int] = field(default_factory=lambda: defaultdict(int))
+    tunings: int = 0
+    tunings_after_freeze: int = 0
+    compiles_after_freeze: int = 0
+    recompiles: Counter[tuple[str, str]] = field(default_factory=Counter)  # by kernel and argument
+    misses: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    def warn(self, message: str) -> None:
+        """Once for each message. It is logged, since scripts filter `warnings` out, or make them fatal."""
+        if message not in self.warnings:
+            self.warnings.append(message)
+            if not self.strict:
+                log(logging.WARNING, message)
+        if self.strict:
+            raise StrictError(f"tuned-kernels: {message}")
+
+
+def log(level: int, message: str) -> None:
+    if _logger.hasHandlers():
+        _logger.log(level, "tuned-kernels: %s", message)
+    elif _logger.isEnabledFor(level):
+        print(f"tuned-kernels: {message}\n", end="", file=sys.stderr)  # one write, or the ranks' lines interleave
+
+
+def summarize(error: BaseException) -> str:
+    """One line of an error, some of which run to pages."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

@@ -1,0 +1,66 @@
+"""Whether something is following PyTorch's operators, and would miss a kernel that is launched behind its back."""
+
+import inspect
+import weakref
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+_function_modes = torch._C._len_torch_function_stack
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # call it with False
+
+# The modes of a default device and of selective checkpointing change no operator's meaning.
+_HARMLESS = ("torch.utils._device", "torch.utils.checkpoint")
+# For each live checkpoint, by its id: the reason of each call that was intercepted, by its place in the checkpoint.
+_intercepted: dict[int, dict[int, str]] = {}
+
+
+def any_mode() -> bool:
+    """A quick test, which is false in a usual call. Transforms and the JIT's tracer show in a `guard` instead."""
+    return bool(_function_modes() or _dispatch_modes() or _intercepted) or forward_ad._current_level >= 0
+
+
+def interception() -> str | None:
+    """The fallback reason, if there is one.
+
+    A checkpoint's recomputation must save the tensors that its forward saved, though a mode that was on in the forward
+    is off in the backward. So it gets the answer that the forward got.
+    """
+    reason = _interception()
+    if (reason or _intercepted) and (place := _place_in_checkpoint()):
+        checkpoint, saved, recomputing = place
+        if recomputing:
+            return _intercepted.get(id(checkpoint), {}).get(saved)
+        if reason:
+            if id(checkpoint) not in _intercepted:
+                weakref.finalize(checkpoint, _intercepted.pop, id(checkpoint), None)
+            _intercepted.setdefault(id(checkpoint), {})[saved] = reason
+    return reason
+
+
+def _interception() -> str | None:
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "a torch.func transform or forward-mode autograd is active"
+    if torch._C._is_tracing():
+        return "the call is being traced"
+    for mode in (*_get_current_dispatch_mode_stack(), *_get_current_function_mode_stack()):
+        if type(mode).__module__ not in _HARMLESS:
+            return f"the call is being traced or watched by a {type(mode).__name__}"
+    return None
+
+
+def _place_in_checkpoint() -> tuple[Any, int, bool] | None:
+    """The innermost non-reentrant checkpoint, how many tensors it has saved so far, and whether it is recomputing."""
+    pack, _ = saved_tensor_hooks(False) or (None, None)
+    if pack is None or getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = inspect.unwrap(pack)
+    held = {name: cell.cell_contents for name, cell in zip(pack.__code__.co_freevars, pack.__closure__, strict=True)}
+    if "frame" in held:
+        return held["frame"], len(held["frame"].weak_holders), False
+    checkpoint = held["target_frame_ref"]()
+    return checkpoint, checkpoint.recomp_counter[held["gid"]], True

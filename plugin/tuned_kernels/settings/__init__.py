@@ -1,0 +1,179 @@
+"""The settings: one definition gives the keyword, the file key, the flag and the variable. Imports no torch."""
+
+import difflib
+import json
+import os
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import quote, unquote
+
+import msgspec
+from msgspec import Meta
+
+from tuned_kernels.settings import files
+
+SWITCH_VARIABLE = "TUNED_KERNELS"
+VARIABLE_PREFIX = "TUNED_KERNELS_"
+FLAG_PREFIX = "--tuned-kernels-"
+NO_FILE = "none"
+GLOBS = ("include", "exclude")
+
+_HANDED_DOWN = "_TUNED_KERNELS_FROM_LAUNCHER"
+_DAY_S = 86400
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+class SettingsError(ValueError):
+    """A setting, or a file of them, that cannot be used."""
+
+
+class Settings(msgspec.Struct, frozen=True):
+    warmup_steps: Annotated[int, Meta(ge=1, description="steps before the freeze")] = 3
+    route: Annotated[
+        Literal["auto", "always"], Meta(description="auto, which leaves small calls to PyTorch, or always")
+    ] = "auto"
+    include: Annotated[tuple[str, ...], Meta(description="globs of the patches to apply, separated by commas")] = ("*",)
+    exclude: Annotated[tuple[str, ...], Meta(description="globs of the patches to leave out, separated by commas")] = ()
+    table: Annotated[str | None, Meta(description="the tuning table's file, on shared storage; none for no file")] = (
+        None
+    )
+    tune_budget_s: Annotated[float, Meta(ge=0, le=_DAY_S, description="seconds that rank 0 may tune for")] = 30.0
+    sync_timeout_s: Annotated[float, Meta(gt=0, le=_DAY_S, description="seconds that rank 0 waits for the others")] = (
+        60.0
+    )
+    strict: Annotated[bool, Meta(description="raise an error in place of each warning")] = False
+    report: Annotated[str | None, Meta(description="a folder for each rank's rank-N.json")] = None
+
+
+_TYPES = typing.get_type_hints(Settings, include_extras=True)
+DESCRIPTIONS = {"config": "a YAML, JSON or TOML file of settings"} | {
+    name: annotation.__metadata__[0].description for name, annotation in _TYPES.items()
+}
+
+
+def load(
+    keywords: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    flag_prefix: str = FLAG_PREFIX,
+) -> Settings:
+    """A keyword beats a flag, which beats a variable, which beats the file. Each of the three may name the file."""
+    given = _checked(json.loads(unquote(environment.get(_HANDED_DOWN, "{}"))), "the launcher's setting")
+    given |= _variables(environment)
+    given |= _checked(flags, "flag", lambda name: flag_prefix + name.replace("_", "-"))
+    given |= _checked(keywords, "keyword")
+    config = given.pop("config", None)
+    return Settings(**((_own_file(Path(config)) if config else {}) | given))
+
+
+def switch(environment: Mapping[str, str]) -> bool | None:
+    """What TUNED_KERNELS says, if anything."""
+    text = environment.get(SWITCH_VARIABLE, "").strip().lower()
+    if text and text not in _BOOLEANS:
+        raise SettingsError(f"variable {SWITCH_VARIABLE} is {environment[SWITCH_VARIABLE]!r}; it takes 1 or 0")
+    return _BOOLEANS.get(text)
+
+
+def as_variables(flags: Mapping[str, Any]) -> dict[str, str]:
+    """The variables that say the same as these flags to another process, whatever its working folder."""
+    return {
+        VARIABLE_PREFIX + name.upper(): ",".join(value) + "," if name in GLOBS else str(value)
+        for name, value in _checked(flags, "flag").items()
+    }
+
+
+def hand_down(file: Mapping[str, Any], path: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that do what the keys `use_tuned_kernels` and `tuned_kernels` of a framework's file say."""
+    ours = {name.replace("-", "_"): value for name, value in file.items() if is_block_key(name)}
+    if len(ours) < sum(map(is_block_key, file)):
+        raise SettingsError(f"{path}: a key of the plugin is given twice, with hyphens and with underscores")
+    block = ours.get("tuned_kernels") or {}
+    if not isinstance(ours.get("tuned_kernels"), dict | None):
+        raise SettingsError(
+            f"{path}: key tuned_kernels is {ours['tuned_kernels']!r}: it holds an indented block of settings, "
+            "and the switch alone is use_tuned_kernels: true"
+        )
+    values = _checked(block, f"{path}: key", lambda name: f"tuned_kernels.{name}")
+    wanted = as_boolean(ours.get("use_tuned_kernels", "tuned_kernels" in ours))
+    if wanted is None:
+        raise SettingsError(f"{path}: key use_tuned_kernels is {ours['use_tuned_kernels']!r}; it takes true or false")
+    if switch(environment) is False or not (wanted or switch(environment)):
+        return {}
+    # In one word: Accelerate's DeepSpeed launcher drops a variable that holds a space.
+    handed = {SWITCH_VARIABLE: "1", _HANDED_DOWN: quote(json.dumps(values | _variables(environment)))}
+    load({}, {}, {**environment, **handed})
+    return handed
+
+
+def is_block_key(name: str) -> bool:
+    return name.replace("-", "_") in ("use_tuned_kernels", "tuned_kernels")
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        return files.read_mapping(path)
+    except files.UnreadableError as error:
+        raise SettingsError(f"settings file {path} {error}") from None
+
+
+def as_boolean(value: Any) -> bool | None:
+    return _BOOLEANS.get(str(value).strip().lower())
+
+
+def nearest(name: str, known: Iterable[str] = DESCRIPTIONS) -> str:
+    return difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+
+
+def _checked(
+    values: Mapping[Any, Any], source: str, spell: Callable[[str], str] = str, known: Iterable[str] = DESCRIPTIONS
+) -> dict[str, Any]:
+    checked: dict[str, Any] = {}
+    for written, value in values.items():
+        name = str(written).replace("-", "_")
+        where = f"{source} {spell(name)}"
+        if name not in known:
+            raise SettingsError(f"{where} is not a setting; the nearest is {spell(nearest(name, known))}")
+        if name in checked:
+            raise SettingsError(f"{where} is given twice")
+        try:
+            checked[name] = _convert(name, value)
+        except msgspec.ValidationError as error:
+            hint = DESCRIPTIONS[name]
+            raise SettingsError(f"{where} is {value!r}: {error} ({hint})") from None
+    return checked
+
+
+def _convert(name: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str):
+        value = value.strip()
+        if name == "strict":
+            value = _BOOLEANS.get(value.lower(), value)
+        elif name in GLOBS:
+            value = [glob.strip() for glob in value.split(",") if glob.strip()]
+    value = msgspec.convert(value, _TYPES.get(name, str | None), strict=False)
+    if name in ("config", "table", "report") and value is not None:
+        if not value:
+            raise msgspec.ValidationError("Expected a path")
+        if value.lower() == NO_FILE:
+            return NO_FILE if name == "table" else None
+        return os.path.abspath(os.path.expanduser(value))  # the script may change its folder later
+    return value
+
+
+def _variables(environment: Mapping[str, str]) -> dict[str, Any]:
+    variables = {
+        name.removeprefix(VARIABLE_PREFIX).lower(): value
+        for name, value in environment.items()
+        if name.startswith(VARIABLE_PREFIX) and value.strip()
+    }
+    return _checked(variables, "variable", lambda name: VARIABLE_PREFIX + name.upper())
+
+
+def _own_file(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() not in (".yaml", ".yml", ".json", ".toml"):
+        raise SettingsError(f"settings file {path} must end in .yaml, .yml, .json or .toml")
+    return _checked(read_file(path), f"{path}: key", known=_TYPES)

@@ -1,0 +1,70 @@
+"""All that lasts from one `enable()` to the next, and who owns each part. `restart` makes it afresh."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from tuned_kernels import settings as settings_module
+from tuned_kernels.reporting.journal import Journal
+from tuned_kernels.runtime.device import Device
+from tuned_kernels.settings import Settings
+from tuned_kernels.tuning.foreign.state import ForeignTunings
+from tuned_kernels.tuning.freeze.protocol import Freeze
+from tuned_kernels.tuning.tuner import Tuner
+
+
+@dataclass(frozen=True)
+class Routing:
+    """What decides, beside the setting `route`, whether a small call goes to PyTorch."""
+
+    limits: Mapping[str, int] = field(default_factory=dict)  # by name, in place of the families' own
+    in_interpreter: bool = False  # it is there to run the kernels, so it usually takes calls of any size
+    batch_invariant: bool = False  # a framework promises that a row's result does not depend on its batch
+
+
+class State:
+    def __init__(self, settings: Settings, routing: Routing) -> None:
+        self.routing = routing
+        self.journal = Journal(strict=settings.strict)
+        self.tuner = Tuner(settings, self.journal)
+        self.foreign = ForeignTunings(self.tuner)
+        self.freeze: Freeze | None = None  # the latest
+        # By patch, for `dispatch.in_place`: the places of the operands that the job edits, and the widths of all.
+        self.edited: defaultdict[str, set[int]] = defaultdict(set)
+        self.saved_widths: defaultdict[str, set[int]] = defaultdict(set)
+        self.on_change: set[Callable[[], None]] = set()  # each call site that has bound a call adds its `forget`
+
+    @property
+    def settings(self) -> Settings:
+        return self.tuner.settings
+
+    def configure(self, settings: Settings | None = None, routing: Routing | None = None) -> None:
+        self.tuner.settings, self.routing = settings or self.settings, routing or self.routing
+        self.journal.strict = self.settings.strict
+        while self.on_change:
+            self.on_change.pop()()
+
+    def limit(self, name: str, default: int, device: Device) -> int:
+        """The size under which a call goes to PyTorch, or 0 if calls of any size go to Triton."""
+        routing = self.routing
+        if self.settings.route == "always" or routing.batch_invariant:
+            return 0
+        return routing.limits.get(name, default) if routing.in_interpreter or not device.interpreted else 0
+
+
+_current: State | None = None
+
+
+def current() -> State:
+    """The ops work without `enable()`, and then take their settings from the environment."""
+    return _current or restart(settings_module.load({}, {}, os.environ))
+
+
+def restart(settings: Settings, routing: Routing | None = None) -> State:
+    """Begin a new warm-up. The routing stays as it was unless one is given."""
+    global _current
+    if _current:
+        _current.configure()
+    _current = State(settings, routing or (_current.routing if _current else Routing()))
+    return _current

@@ -1,0 +1,1 @@
+"""The kernels of other libraries: their autotuners and their compiles."""

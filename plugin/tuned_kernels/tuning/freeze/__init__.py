@@ -1,0 +1,1 @@
+"""The end of the warm-up, at which all ranks adopt the same configs."""

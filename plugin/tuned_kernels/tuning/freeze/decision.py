@@ -1,0 +1,139 @@
+"""Rank 0's part of a freeze: from the ranks' posts to one config for each key."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from tuned_kernels.reporting.journal import summarize
+from tuned_kernels.runtime import device as devices
+from tuned_kernels.runtime.device import Device
+from tuned_kernels.tuning import families, foreign_choices, search, table
+from tuned_kernels.tuning.families import Config, Key, Platform
+from tuned_kernels.tuning.foreign_choices import ForeignChoice
+from tuned_kernels.tuning.freeze.exchange import MOST_KEYS, Outcome, Post, fitting
+from tuned_kernels.tuning.table import Entry
+from tuned_kernels.tuning.tuner import Tuner
+
+
+def merge(choices: Iterable[Entry]) -> list[Entry]:
+    """The first choice for each key; but a key that some rank cannot run goes to PyTorch on all."""
+    merged: dict[tuple[Platform, Key], Entry] = {}
+    for choice in choices:
+        if choice.config is None or (choice.platform, choice.key) not in merged:
+            merged[choice.platform, choice.key] = choice
+    return list(merged.values())[:MOST_KEYS]
+
+
+def decide(tuner: Tuner, posts: list[Post | None], budget_s: float) -> Outcome:
+    present = [post for post in posts if post is not None]
+    earlier = [Entry(*place, config) for place, config in tuner.choices.items()]
+    choices = merge([*earlier, *(choice for post in present for choice in post.choices)])
+    warnings = _disagreements(posts)
+    foreign = _merge_foreign(present, warnings)
+    device = _tuning_device(tuner) if choices or foreign else None
+    here = [each for each in choices if device and each.platform == families.platform(type(each.key), device)]
+    keys = [each.key for each in here if each.config and (each.platform, each.key) not in tuner.choices]
+    if any(post.deterministic for post in present):
+        found = {key: tuner.config_for(key, device) for key in keys if device}
+    else:
+        path = table.location(tuner.settings)
+        if (keys or foreign) and not (path or tuner.settings.table):
+            tuner.journal.warn("there is no home folder for the table, so the next run tunes again: set table")
+        saved = tuner.read_table(path, device) if keys or foreign else table.Table()
+        found = {key: saved.configs[key] for key in keys if saved and key in saved.configs}
+        missing = [key for key in keys if key not in found]
+        tuned = _tune(tuner, missing, device, time.monotonic() + budget_s, warnings) if device else {}
+        if path and saved:
+            _save(tuner, path, device, tuned, sorted(set(foreign) - set(saved.foreign), key=repr))
+        found |= tuned
+    decided = {each: Entry(each.platform, each.key, found[each.key]) for each in here if each.key in found}
+    choices = [decided.get(each, each) for each in choices]
+    unable = [rank for rank, post in enumerate(posts) if post and any(each.config is None for each in post.choices)]
+    if unable and unable[0] != 0:  # each of them has warned in its own log
+        tuner.journal.warn(f"{_name_ranks(unable)} cannot build a kernel, so PyTorch takes its calls on every rank")
+    return Outcome(choices, foreign, warnings)
+
+
+def _merge_foreign(posts: list[Post], warnings: list[str]) -> list[ForeignChoice]:
+    """The lowest rank's choice for each key."""
+    merged = foreign_choices.listed(foreign_choices.grouped(each for post in posts for each in post.foreign))
+    kept = fitting(merged)
+    if len(kept) < len(merged):
+        warnings.append(f"{len(merged) - len(kept)} keys of other libraries' kernels do not fit, and borrow a config")
+    return kept
+
+
+def _disagreements(posts: list[Post | None]) -> list[str]:
+    warnings = []
+    if missing := [rank for rank, post in enumerate(posts) if post is None]:
+        warnings.append(
+            f"no keys came from {_name_ranks(missing)} in time (late, dead, or with another release or warmup_steps): "
+            "keys that only they met keep their defaults"
+        )
+    if differing := _differing([post.named_table if post else {} for post in posts]):
+        warnings.append(
+            f"{_name_ranks(sorted({rank for each in differing.values() for rank in each}))} read another table than "
+            "the lowest rank, so the warm-up ran on different configs: put the table on shared storage"
+        )
+    for trait, numbers in _differing([post.traits if post else {} for post in posts]).items():
+        first, other = (
+            next(post.traits[trait] for post in posts[rank:] if post and trait in post.traits)
+            for rank in (0, numbers[0])
+        )
+        warnings.append(f"the {trait} differs on {_name_ranks(numbers)}: {other}, where the lowest rank has {first}")
+    return warnings
+
+
+def _differing(facts: list[dict[str, str]]) -> dict[str, list[int]]:
+    """For each fact, the ranks that state it otherwise than the first that states it."""
+    first: dict[str, str] = {}
+    differing: dict[str, list[int]] = {}
+    for rank, stated in enumerate(facts):
+        for name, value in stated.items():
+            if first.setdefault(name, value) != value:
+                differing.setdefault(name, []).append(rank)
+    return differing
+
+
+def _name_ranks(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
+    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers[:8]))}{more}"
+
+
+def _tuning_device(tuner: Tuner) -> Device | None:
+    """Rank 0 may hold no swapped layer, and still tunes for the others."""
+    return next(iter(tuner.slots.values())).device if tuner.slots else devices.current()
+
+
+def _tune(
+    tuner: Tuner, keys: list[Key], device: Device, deadline: float, warnings: list[str]
+) -> dict[Key, Config | None]:
+    """None for a key that no config can run. One that is left out keeps its default."""
+    tuned: dict[Key, Config | None] = {}
+    problems = []
+    for key in keys:
+        try:
+            if config := search.tune(key, device, deadline):
+                tuned[key] = config
+                tuner.journal.tunings += 1
+            else:
+                problems.append("tune_budget_s ran out")
+        except search.NoCandidateError as error:
+            tuned[key] = None
+            tuner.journal.warn(f"PyTorch takes the calls of {key}: {error}")
+        except Exception as error:
+            problems.append(summarize(error))
+    if problems and tuner.settings.tune_budget_s:
+        warnings.append(f"{len(problems)} of {len(keys)} keys keep their defaults: {problems[0]}")
+    return tuned
+
+
+def _save(
+    tuner: Tuner, path: Path, device: Device | None, tuned: dict[Key, Config | None], foreign: list[ForeignChoice]
+) -> None:
+    configs = {key: config for key, config in tuned.items() if config}
+    try:
+        if configs or foreign:
+            table.add(path, device, configs, foreign)
+    except table.TableError as error:
+        tuner.journal.warn(f"the table {path} cannot be written, so the next run tunes again: {error}")

@@ -13,8 +13,14 @@ _function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # call it with False
 
-# The modes of a default device and of selective checkpointing change no operator's meaning.
-_HARMLESS = ("torch.utils._device", "torch.utils.checkpoint")
+# The modules of torch's own modes that have no use for our operators: a default device, selective checkpointing, and
+# the counters of matrix products and of collectives.
+_HARMLESS = (
+    "torch.utils._device",
+    "torch.utils.checkpoint",
+    "torch.utils.flop_counter",
+    "torch.distributed.tensor.debug._comm_mode",
+)
 # For each live checkpoint, by its id: the reason of each call that was intercepted, by its place in the checkpoint.
 _intercepted: dict[int, dict[int, str]] = {}
 

@@ -1,4 +1,4 @@
-"""Every use of a torch name that is not public. `tests/test_internals.py` fails when one moves."""
+"""Every use of a torch name that is not public. `tests/runtime/test_internals.py` fails when one moves."""
 
 import functools
 import sys

@@ -36,10 +36,12 @@ class Trial:
 
 
 def _pairs(result: Any, wanted: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    if wanted is None:
+        return
     if isinstance(result, tuple | list):
         for pair in zip(result, wanted, strict=True):
             yield from _pairs(*pair)
-    elif isinstance(result, Tensor) and result.is_floating_point() and wanted is not None:
+    elif isinstance(result, Tensor) and result.is_floating_point():
         yield result, wanted
 
 

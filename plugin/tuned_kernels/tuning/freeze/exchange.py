@@ -38,7 +38,7 @@ class Outcome(msgspec.Struct, Generic[AnyKey, AnyConfig]):
     foreign: list[ForeignChoice] = []
     warnings: list[str] = []
 
-    def with_warning(self, warning: str) -> "Outcome":
+    def with_warning(self, warning: str) -> "Outcome[AnyKey, AnyConfig]":
         return Outcome(self.choices, self.foreign, [*self.warnings, warning])
 
 

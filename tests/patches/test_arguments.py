@@ -10,7 +10,7 @@ from accelerate.commands.config import config_args
 from processes import run, run_python
 from tuned_kernels import settings
 from tuned_kernels.settings import Settings
-from tuned_kernels_patches import arguments as entrances
+from tuned_kernels_patches import arguments
 
 HEAD = b"compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nnum_processes: 1\nmixed_precision: 'no'\n"
 CLEAN = Settings(warmup_steps=5, strict=True)
@@ -20,7 +20,7 @@ def workers_settings(path, **variables):
     """What a worker would run with, or None if the plugin stays off."""
     with mock.patch.dict(os.environ, variables):
         del os.environ["TUNED_KERNELS_ROUTE"]
-        assert entrances.accelerate_config(config_args.load_config_from_file)(str(path)).num_processes
+        assert arguments.accelerate_config(config_args.load_config_from_file)(str(path)).num_processes
         return settings.load({}, {}, os.environ) if settings.switch(os.environ) else None
 
 

@@ -114,7 +114,7 @@ def test_flags_are_found_among_a_scripts_own():
 
 
 @pytest.mark.parametrize(
-    "path", sorted((Path(__file__).parents[1] / "configs").glob("*.*")), ids=lambda path: path.name
+    "path", sorted((Path(__file__).parents[2] / "configs").glob("*.*")), ids=lambda path: path.name
 )
 def test_each_example_file_loads(path):
     assert (settings.load({"config": path}, {}, {}) == Settings()) == (path.stem == "defaults")

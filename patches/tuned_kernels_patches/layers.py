@@ -3,14 +3,15 @@
 import sys
 
 from tuned_kernels.patching.registry import Registry
-from tuned_kernels_patches import fla, live_layers, megatron, torch_nn, transformers
+from tuned_kernels_patches import fla, live_layers, megatron, torch_loss, torch_nn, transformers
+from tuned_kernels_patches.transformers import loss as transformers_loss
 
 
 def register(registry: Registry) -> None:
     """This imports no framework."""
     live = live_layers.LiveLayers(registry)
     models = transformers.Models(registry, live)
-    for framework in (torch_nn, megatron, fla):
+    for framework in (torch_nn, torch_loss, transformers_loss, megatron, fla):
         framework.register(registry)
 
     def catch_up() -> None:

@@ -19,7 +19,7 @@ def register(registry: Registry) -> None:
 
 def _register_core(registry: Registry, core: ModuleType) -> None:
     # Not earlier: the norms subclass `tuned_kernels.nn`, whose own import may be what turned the plugin on.
-    from tuned_kernels_patches.megatron import embeddings, norms
+    from tuned_kernels_patches.megatron import embeddings, loss, norms
 
     def has(module: str) -> bool:
         """Without importing it."""
@@ -48,6 +48,7 @@ def _register_core(registry: Registry, core: ModuleType) -> None:
         "models.common.embeddings.language_model_embedding:LanguageModelEmbedding.__init__",
         embeddings.building_serial_tables,
     )
+    loss.register(offer, has)
     offer("transformer_engine", "extensions.transformer_engine:TENorm", _left_alone)
 
 

@@ -6,21 +6,25 @@ from tuned_kernels.ops.bags.op import embedding_bag
 from tuned_kernels.ops.bags.tuning import FAMILY as _BAGS
 from tuned_kernels.ops.embeddings.op import embedding, embedding_backward_
 from tuned_kernels.ops.embeddings.tuning import FAMILY as _EMBEDDINGS
+from tuned_kernels.ops.losses.op import cross_entropy, linear_cross_entropy
+from tuned_kernels.ops.losses.tuning import FAMILY as _LOSSES
 from tuned_kernels.ops.norms.op import add_layer_norm, add_rms_norm, gated_rms_norm, l2_norm, layer_norm, rms_norm
 from tuned_kernels.ops.norms.tuning import FAMILY as _NORMS
 from tuned_kernels.tuning import families
 
-for _family in (_NORMS, _EMBEDDINGS, _BAGS):
+for _family in (_NORMS, _EMBEDDINGS, _BAGS, _LOSSES):
     families.register(_family)
 
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
+    "cross_entropy",
     "embedding",
     "embedding_backward_",
     "embedding_bag",
     "gated_rms_norm",
     "l2_norm",
     "layer_norm",
+    "linear_cross_entropy",
     "rms_norm",
 ]

@@ -1,0 +1,1 @@
+"""Cross-entropy, of stored logits or fused with the output layer."""

@@ -94,8 +94,8 @@ class Registry:
 
     def is_in_force(self, name: str, replacement: Any) -> bool:
         """A replacement that another library has wrapped is still called after it has been undone."""
-        patch = self._patches[name]
-        return bool(patch.changed) and patch.replacement is replacement
+        patch = self._patches.get(name)
+        return patch is not None and bool(patch.changed) and patch.replacement is replacement
 
     def original_of(self, function: Any) -> Any:
         """What a function stands in for, if it is one of our wrappers, in force or undone; else the function itself."""
@@ -206,6 +206,7 @@ class Registry:
         if _has_aliases(owner, original):
             patch.borrowed = any(_references(replacement))
             places += [place for place in _references(original) if place != (owner, attribute)]
+            places += _table_entries(owner, original)
         for place, name in places:
             held = vars(place).get(name, _INHERITED)
             setattr(place, name, replacement)
@@ -226,6 +227,8 @@ class Registry:
             for module, name in _references(patch.replacement):
                 if not patch.borrowed or (name == patch.changed[0][1] != getattr(patch.replacement, "__name__", name)):
                     setattr(module, name, patch.original)
+            for table, key in () if patch.borrowed else _table_entries(patch.changed[0][0], patch.replacement):
+                setattr(table, key, patch.original)
         patch.changed = []
 
     def _fail(self, patch: Patch, reason: str) -> None:
@@ -245,3 +248,16 @@ def _references(value: Any) -> Iterator[tuple[ModuleType, str]]:
             for name, held in list(object.__getattribute__(module, "__dict__").items()):
                 if held is value:
                     yield module, name
+
+
+class _Table:
+    """A dict whose items are set and read as attributes, like those of every other place."""
+
+    def __init__(self, items: dict[str, Any]) -> None:
+        self.__dict__ = items
+
+
+def _table_entries(module: ModuleType, value: Any) -> list[tuple[_Table, str]]:
+    """A module may also list its functions in a dict, and callers look them up there."""
+    tables = [each for name, each in list(vars(module).items()) if type(each) is dict and not name.startswith("__")]
+    return [(_Table(each), key) for each in tables for key, held in each.items() if held is value and type(key) is str]

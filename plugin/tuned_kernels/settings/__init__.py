@@ -45,6 +45,10 @@ class Settings(msgspec.Struct, frozen=True):
     )
     strict: Annotated[bool, Meta(description="raise an error in place of each warning")] = False
     report: Annotated[str | None, Meta(description="a folder for each rank's rank-N.json")] = None
+    fuse_head: Annotated[
+        Literal["auto", "always", "never"],
+        Meta(description="where to fuse the output layer with the loss: auto, in Trainer's step; always; or never"),
+    ] = "auto"
 
 
 _TYPES = typing.get_type_hints(Settings, include_extras=True)

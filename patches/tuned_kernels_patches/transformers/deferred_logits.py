@@ -1,0 +1,277 @@
+"""Logits that are computed only if something reads them, so that the loss can fuse with the output layer.
+
+A model's forward calls its head, perhaps scales or caps the result, and hands that to its loss. We rewrite no forward,
+so the head returns a stand-in: a tensor with the logits' shape, dtype and place in the autograd graph, but no memory.
+Casts, copies, scalar factors and one `tanh` give further stand-ins. Any other use computes the logits with the stock
+operators, and the stand-in holds them from then on.
+
+The loss depends on the stand-in in the graph, even where no gradient takes that way. FSDP's hooks on the head's output
+therefore run as they do with stored logits, and the ranks' collectives keep their order whichever way each rank takes.
+"""
+
+import dataclasses
+import math
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from tuned_kernels import ops
+from tuned_kernels.dispatch.fallback import FLOATS
+from tuned_kernels.ops.losses.formula import Formula
+
+_aten = torch.ops.aten
+
+# Methods and attributes that need no values, and those for which `_Recipe.then` decides.
+_METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "layout", "is_floating_point"}
+_METADATA |= {"is_nested", "requires_grad", "_base", "__hash__"}
+_DEFERRABLE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "clone", "contiguous"}
+_NOT_FOR_SUBCLASSES = {"tolist", "__reduce_ex__", "__repr__"}
+
+
+class HeadCall:
+    """One call of an output layer, whose logits have not been computed. `on_read` is told what first reads them.
+
+    `may_change` says that the weight may be stepped or freed while a stand-in lives, and so must be copied.
+    """
+
+    def __init__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, may_change: bool, on_read: Callable[[str], None]
+    ) -> None:
+        self._device_type = x.device.type
+        self._autocasts = torch.is_autocast_enabled(self._device_type)
+        self.dtype = torch.get_autocast_dtype(self._device_type) if self._autocasts else x.dtype
+        self.shape, self.device = (*x.shape[:-1], len(weight)), x.device
+        self.was_read = False
+        self._on_read = on_read
+        self._handed_out: list[weakref.ref[Tensor]] = []
+        self._owns_parameters = may_change
+        parameters = self._copies(weight, bias) if may_change else (weight, bias)
+        self._operands: tuple[Any, ...] | None = (*self._copies(x), *parameters)
+
+    def logits(self) -> Tensor:
+        return self.hand_out(_Defer.apply(self, *self.operands()))
+
+    def operands(self) -> tuple[Any, ...]:
+        if self._operands is None:
+            raise RuntimeError(
+                "tuned-kernels: these logits were never computed, since the setting fuse_head is 'always', and they "
+                "cannot be after backward. Read them before backward, or set fuse_head to 'auto'"
+            )
+        return self._operands
+
+    def hand_out(self, stand_in: Tensor) -> Tensor:
+        self._handed_out.append(weakref.ref(stand_in))
+        return stand_in
+
+    def is_held(self) -> bool:
+        """Whether anyone but autograd still has a stand-in."""
+        return any(each() is not None for each in self._handed_out)
+
+    def mark_read(self, reader: str) -> None:
+        """From now on the logits can be computed at any time, and the loss's gradient passes through them."""
+        if not self.was_read:
+            x, *parameters = self.operands()
+            self._operands = (x, *(parameters if self._owns_parameters else self._copies(*parameters)))
+            self.was_read = True
+            self._on_read(reader)
+
+    def release(self) -> None:
+        if not self.was_read:
+            self._operands = None
+
+    def autocast(self) -> torch.autocast:
+        """As it was at the head's call."""
+        dtype = self.dtype if self._autocasts else None
+        return torch.autocast(self._device_type, dtype, enabled=self._autocasts, cache_enabled=False)
+
+    def _copies(self, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(None if each is None else each.to(self.dtype, copy=True) for each in tensors)
+
+
+@dataclasses.dataclass
+class _Recipe:
+    """What has been done to a head's output `z`. It comes to `factor * z`, or `factor * tanh(inner * z)`."""
+
+    call: HeadCall
+    dtype: torch.dtype
+    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+    factor: float = 1.0
+    inner: float | None = None
+    values: Tensor | None = None  # once they have been read
+
+    def then(self, operator: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> "_Recipe | None":
+        """The recipe of the operator's result, if the fused loss can take that."""
+        changes: dict[str, Any]
+        if operator in (_aten.mul.Tensor, _aten.div.Tensor) and _is_positive(arguments[0]):
+            changes = {"factor": self.factor * (arguments[0] if operator is _aten.mul.Tensor else 1 / arguments[0])}
+        elif operator is _aten.tanh.default and self.inner is None:
+            changes = {"factor": 1.0, "inner": self.factor}
+        elif operator in (_aten.clone.default, _aten._to_copy.default) and self._only_casts(options):
+            changes = {"dtype": options.get("dtype") or self.dtype}
+        else:
+            return None
+        steps = (*self.steps, lambda logits: operator(logits, *arguments, **options))
+        return dataclasses.replace(self, steps=steps, **changes)
+
+    def compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        with self.call.autocast():
+            logits = F.linear(x, weight, bias)
+            for step in self.steps:
+                logits = step(logits)
+        return logits
+
+    def within(self, formula: Formula) -> Formula:
+        if self.inner is None:
+            return formula._replace(logit_scale=self.factor)
+        return formula._replace(logit_scale=self.inner * self.factor, softcap=self.factor)
+
+    def _only_casts(self, options: Mapping[str, Any]) -> bool:
+        allowed = {"dtype": FLOATS, "device": (self.call.device,), "layout": (torch.strided,)}
+        return all(not value or value in allowed.get(name, ()) for name, value in options.items())
+
+
+def _is_positive(number: Any) -> bool:
+    return type(number) in (int, float) and 0 < number < math.inf
+
+
+class DeferredLogits(Tensor):
+    _recipe: _Recipe
+    _is_filled = False
+
+    @staticmethod
+    def __new__(cls, recipe: _Recipe) -> "DeferredLogits":
+        self = Tensor._make_wrapper_subclass(cls, recipe.call.shape, dtype=recipe.dtype, device=recipe.call.device)
+        torch._C._set_throw_on_mutable_data_ptr(self)  # or compiled code that goes round PyTorch gets a null pointer
+        self._recipe = recipe
+        return self
+
+    def fused_loss(self, formula: Formula, target: Tensor, on_edit: Callable[[], None]) -> Tensor | None:
+        """None if the logits have been read. `on_edit` is called in backward if they have since been written to."""
+        call = self._recipe.call
+        if call.was_read:
+            return None
+        x, weight, bias = call.operands()
+        with call.autocast():
+            loss = ops.linear_cross_entropy(x, weight, target, bias=bias, **self._recipe.within(formula)._asdict())
+        return _Either.apply(loss, self, formula, target, on_edit)  # type: ignore[no-any-return]
+
+    def _fill(self, reader: str) -> None:
+        if self._is_filled:
+            return
+        recipe = self._recipe
+        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False), torch.no_grad():
+            recipe.call.mark_read(reader)
+            if recipe.values is None:
+                recipe.values = recipe.compute(*recipe.call.operands())
+            self.data = recipe.values
+        self._is_filled = True
+
+    @classmethod
+    @torch._disable_dynamo
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """This sees the uses that reach no operator, such as a hook or `data_ptr`."""
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name
+        with torch._C.DisableTorchFunctionSubclass():
+            if not (name in _METADATA or (name in _DEFERRABLE and torch.is_grad_enabled()) or _is_plumbing(name, args)):
+                _fill_all((args, kwargs), name)
+            if name in _NOT_FOR_SUBCLASSES:
+                args = (args[0].as_subclass(Tensor), *args[1:])
+            result = func(*args, **kwargs)
+        return result._recipe.call.hand_out(result) if isinstance(result, cls) else result
+
+    @classmethod
+    @torch._disable_dynamo
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """This runs below autograd, which so records the stock graph."""
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], cls) and not args[0]._recipe.call.was_read:
+            recipe = args[0]._recipe
+            # Autograd saves a result by detaching it, and the two must share their values.
+            if after := recipe if func is _aten.detach.default else recipe.then(func, args[1:], kwargs):
+                return cls(after)
+        _fill_all((args, kwargs), func.overloadpacket.__name__)
+        with torch._C._DisableTorchDispatch():
+            return func(*args, **kwargs)
+
+
+def _fill_all(arguments: Any, reader: str) -> None:
+    for each in tree_leaves(arguments):
+        if isinstance(each, DeferredLogits):
+            each._fill(reader)
+
+
+def _is_plumbing(name: str, args: Sequence[Any]) -> bool:
+    """Whether FSDP is hooking the logits, or DDP looking for their node. Neither wants their gradient."""
+    if name == "register_hook":
+        return is_fsdp_hook(args[1])
+    if name != "grad_fn":
+        return False
+    frame: Any = sys._getframe()
+    while frame.f_globals["__name__"].startswith((__name__, "torch._compile", "torch._dynamo")):
+        frame = frame.f_back
+    return bool(frame.f_globals["__name__"] == "torch.nn.parallel.distributed")
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", None)).startswith("torch.distributed.fsdp._fully_shard.")
+
+
+class _Defer(torch.autograd.Function):
+    """`F.linear`, whose result is a stand-in. It gets a gradient only if that has been read."""
+
+    @staticmethod
+    def forward(ctx: Any, call: HeadCall, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight)
+        return DeferredLogits(_Recipe(call, call.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        ctx.call.release()
+        if grad is None:
+            return None, None, None, None
+        x, weight = ctx.saved_tensors
+        _, for_x, for_weight, for_bias = ctx.needs_input_grad
+        rows = grad.flatten(0, -2)
+        return (
+            None,
+            grad @ weight.to(grad.dtype) if for_x else None,
+            rows.T @ x.flatten(0, -2) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+class _Either(torch.autograd.Function):
+    """The fused loss. If the logits are read after it, its gradient goes through them instead, where a hook sees it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, loss: Tensor, logits: DeferredLogits, formula: Formula, target: Tensor, on_edit: Callable[[], None]
+    ) -> Tensor:
+        ctx.recipe, ctx.formula, ctx.on_edit = logits._recipe, formula, on_edit
+        ctx.save_for_backward(target, *logits._recipe.call.operands())
+        with torch._C.DisableTorchFunctionSubclass():
+            ctx.alias, ctx.version = logits.detach(), logits._version
+        return loss.clone()  # `Trainer` scales it in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        if not ctx.recipe.call.was_read:
+            return grad, None, None, None, None
+        with torch._C.DisableTorchFunctionSubclass():
+            if ctx.alias._version != ctx.version:
+                ctx.on_edit()
+        target, *operands = ctx.saved_tensors
+        differentiated = torch.is_grad_enabled()
+        with torch.enable_grad():
+            logits = ctx.recipe.compute(*operands)  # afresh, since those that were read may have been edited
+            loss = ops.cross_entropy(logits, target, **ctx.formula._asdict())
+        return None, torch.autograd.grad(loss, logits, grad, create_graph=differentiated)[0], None, None, None

@@ -10,9 +10,10 @@ from torch import Tensor
 from tuned_kernels.dispatch import checks
 from tuned_kernels.ops.bags import tables
 from tuned_kernels.ops.embeddings.layers import embedding_forward
+from tuned_kernels.ops.losses.layers import cross_entropy_forward
 from tuned_kernels.ops.norms.layers import layer_norm_forward, rms_norm_forward
 
-__all__ = ["Embedding", "EmbeddingTables", "LayerNorm", "RMSNorm"]
+__all__ = ["CrossEntropyLoss", "Embedding", "EmbeddingTables", "LayerNorm", "RMSNorm"]
 
 # TorchScript compiles the stock forward, which is unwrapped here since it may be patched by now.
 
@@ -27,6 +28,10 @@ class LayerNorm(torch.nn.LayerNorm):
 
 class Embedding(torch.nn.Embedding):
     forward = embedding_forward(inspect.unwrap(torch.nn.Embedding.forward), routed=False)
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    forward = cross_entropy_forward(inspect.unwrap(torch.nn.CrossEntropyLoss.forward))
 
 
 class EmbeddingTables(torch.nn.Module):

@@ -1,18 +1,142 @@
-"""The loss of stored logits: its bound call and its autograd node."""
+"""The loss of stored logits: its bound call, its route, and its autograd nodes."""
 
 import functools
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from tuned_kernels.dispatch import in_place
-from tuned_kernels.dispatch.site import Bound, CallSite
+from tuned_kernels.dispatch import fallback, in_place
+from tuned_kernels.dispatch.fallback import leave_to_torch
+from tuned_kernels.dispatch.site import Bound, BoundBackward, CallSite
 from tuned_kernels.ops.losses import reference
 from tuned_kernels.ops.losses.formula import Formula, check
+from tuned_kernels.ops.losses.keys import LossBackwardKey, LossForwardKey, describe
+from tuned_kernels.runtime import device, torch_internals
+from tuned_kernels.runtime.layout import VECTOR_BYTES
+from tuned_kernels.state import current
+from tuned_kernels.tuning.tuner import Slot
+
+OP = "cross_entropy"
+FIXED_DIMS = (1, 0)  # of the logits and the target
+_MOST_CLASSES = 2**30  # the kernels count columns in 32 bits
+# Below this many logits, PyTorch's few passes over them take less time than our launches from Python do.
+_FEWEST_LOGITS = 2**23
 
 
-def patch_site(patch: str) -> CallSite:
-    def bind(formula: Formula, logits: Tensor, target: Tensor) -> Bound | str:
-        check(formula, logits, target)
-        return in_place.allowing_edits(patch, functools.partial(reference.loss, formula), (logits, target))
+def kernel_reason(place: torch.device, dtype: torch.dtype, classes: int) -> str | None:
+    """Why no kernel takes such logits."""
+    if classes > _MOST_CLASSES:
+        return f"kernels take up to {_MOST_CLASSES} classes"
+    return fallback.support_reason(place, dtype)
 
-    return CallSite("cross_entropy", bind, (1, 0))
+
+def bind(
+    formula: Formula, logits: Tensor, target: Tensor, patch: str | None = None, routed: bool = False
+) -> Bound | str:
+    """A `patch` allows the in-place edits that stock code allows. A `routed` call stays with PyTorch if it is small."""
+    check(formula, logits, target)
+    dtype, classes = logits.dtype, logits.shape[-1]
+    if reason := kernel_reason(logits.device, dtype, classes):
+        return reason
+    state, where = current(), device.describe(logits.device)
+    if state.routing.batch_invariant and classes * dtype.itemsize % VECTOR_BYTES:
+        return "the bits of a row that starts unaligned would depend on its place in the batch"
+
+    rows = describe(formula, dtype, classes)
+    forward = state.tuner.slot(LossForwardKey(rows), where)
+    kernel: Bound = functools.partial(_infer, formula, forward)
+    if differentiated := logits.requires_grad and torch.is_grad_enabled():
+        expected = [(dtype, classes), (target.dtype, None), (torch.float32, 2), (torch.float32, None)]
+        backward = BoundBackward(OP, state.tuner.slot(LossBackwardKey(rows), where), expected)
+        kernel = functools.partial(_apply, (formula, forward, backward))
+    if patch:
+        kernel = in_place.allowing_edits(patch, kernel, (logits, target))
+    limit = state.limit("loss logits", _FEWEST_LOGITS, where) if routed else 0
+    # If a warm-up has only small calls, `allowing_edits` sees none of them. So the latest ones are watched here.
+    watched: deque[tuple[int, Callable[[], bool]]] = deque(maxlen=16)
+    edited = state.edited[patch] if patch else set()
+
+    def call(logits: Tensor, target: Tensor) -> Any:
+        if target.shape != logits.shape[:-1]:
+            return leave_to_torch(OP, "target does not have the shape of logits without its last dimension")
+        if not (elements := logits.numel()):
+            return leave_to_torch(OP, fallback.EMPTY)
+        if elements >= limit:
+            if watched:
+                _note_edits(watched, edited)
+            return kernel(logits, target)
+        if patch and differentiated and not state.tuner.frozen:
+            _note_edits(watched, edited)
+            operands = [(place, each) for place, each in enumerate((logits, target)) if place not in edited]
+            watched.extend((place, torch_internals.watch_writes(each)) for place, each in operands)
+        return leave_to_torch(OP, fallback.SMALL)
+
+    return call
+
+
+def _note_edits(watched: Iterable[tuple[int, Callable[[], bool]]], edited: set[int]) -> None:
+    edited.update(place for place, was_written in watched if was_written())
+
+
+def patch_site(patch: str, routed: bool = True) -> CallSite:
+    """For a patch of code that saves neither operand as it is. The site's constants are a `Formula`."""
+    return CallSite(OP, functools.partial(bind, patch=patch, routed=routed), FIXED_DIMS)
+
+
+serve = CallSite(OP, bind, FIXED_DIMS).call
+
+
+def in_torch(formula: Formula, logits: Tensor, target: Tensor) -> Tensor:
+    """The loss of a valid call that no kernel takes. Other ranks may run the kernels: the collectives are the same."""
+    if formula.shards == 1:
+        return reference.loss(formula, logits, target)
+    loss: Tensor = _ShardedLoss.apply(formula, logits, target)[0]  # type: ignore[no-untyped-call]
+    return loss
+
+
+def _infer(formula: Formula, forward: Slot, logits: Tensor, target: Tensor) -> Any:
+    return forward.runner(OP)(logits, target, formula)[0]
+
+
+class TunedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: tuple[Formula, Slot, BoundBackward], logits: Tensor, target: Tensor) -> Any:
+        formula, forward, _ = ctx.kernels = kernels
+        loss, moments, divisor = forward.runner(OP)(logits, target, formula)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(logits, target, moments, divisor)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:  # this loss is not in the one that is differentiated
+            return None, None, None
+        (formula, _, backward), (*saved, divisor) = ctx.kernels, ctx.saved_tensors
+        upstream = grad / divisor if formula.reduction == "mean" else grad
+        return None, backward.run((*saved, upstream), formula, False), None
+
+
+_apply = torch_internals.bare_apply(TunedLoss)
+
+
+class _ShardedLoss(torch.autograd.Function):
+    """`TunedLoss` on the references, in the form that torch.compile and torch.func can follow."""
+
+    @staticmethod
+    def forward(formula: Formula, logits: Tensor, target: Tensor) -> Any:
+        return reference.forward(None, logits, target, formula)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.formula = inputs[0]
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.save_for_backward(*inputs[1:], *output[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
+        logits, target, moments, divisor = ctx.saved_tensors
+        upstream = grad / divisor if ctx.formula.reduction == "mean" else grad
+        return None, reference.backward(None, logits, target, moments, upstream, ctx.formula), None

@@ -1,8 +1,8 @@
 """What a loss computes, apart from its tensors, and the checks of a call."""
 
-import math
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -41,11 +41,11 @@ def check_options(formula: Formula) -> None:
     if formula.label_smoothing > 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {formula.label_smoothing}")
     checks.magnitude("z_loss", formula.z_loss)
-    for name, value in (("logit_scale", formula.logit_scale), ("softcap", formula.softcap)):
-        if value is not None or name == "logit_scale":
-            checks.magnitude(name, value)
-    if formula.softcap is not None and not 0 < formula.softcap < math.inf:
-        raise ValueError(f"softcap must be above 0, or None for no cap, got {formula.softcap}")
+    checks.magnitude("logit_scale", formula.logit_scale)
+    if formula.softcap is not None:
+        checks.magnitude("softcap", formula.softcap)
+        if not formula.softcap:
+            raise ValueError(f"softcap must be above 0, or None for no cap, got {formula.softcap}")
     if formula.group is not None and not isinstance(formula.group, dist.ProcessGroup):
         raise TypeError(f"group must be a process group that this rank is in, or None, got {formula.group!r}")
 
@@ -73,3 +73,15 @@ def check_head(formula: Formula, x: Any, weight: Any, bias: Any, target: Any) ->
 def _check_target(target: Any, name: str, rows: Tensor) -> None:
     checks.same_device("target", checks.indices("target", target), name, rows)
     checks.shape("target", target, rows.shape[:-1], f"that of {name} without its last dimension")
+
+
+def refuse_bad_labels(all_valid: Tensor, target: Tensor, formula: Formula, all_classes: int) -> None:
+    """Fail as PyTorch does: at once on the CPU, and on a GPU with an assertion that the host does not wait for."""
+    if torch.compiler.is_dynamo_compiling() or type(all_valid) is not Tensor or not all_valid.is_cpu:
+        torch._assert_async(all_valid, "target must hold only classes and ignore_index")
+    elif not all_valid:
+        bad = target[(target != formula.ignore_index) & ((target < 0) | (target >= all_classes))]
+        raise IndexError(
+            f"Target {bad[0]} is out of bounds. target must hold only the classes 0 to {all_classes - 1} "
+            f"and ignore_index, which is {formula.ignore_index}"
+        )

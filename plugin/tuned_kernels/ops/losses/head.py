@@ -1,18 +1,163 @@
-"""The output layer and the loss in one."""
+"""The output layer and the loss in one: which tokens are computed, and when their gradients are.
 
+Three matrix products are the least that it can take, and each plan but the last keeps to them.
+- With one chunk, forward keeps its logits, and backward overwrites them with their gradient.
+- With more chunks, or a frozen weight, forward computes the gradients too, and backward only scales them.
+- That cannot give the weight's gradient if each token has its own upstream gradient. Backward then computes each
+  chunk's logits again.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.dispatch import fallback
-from tuned_kernels.runtime import device
+from tuned_kernels.ops.losses import reference
+from tuned_kernels.ops.losses.call import kernel_reason
+from tuned_kernels.ops.losses.chunks import OP, Chunks, Needs, chunk_tokens, early_upstream
+from tuned_kernels.ops.losses.compiled import OpaqueChunks
+from tuned_kernels.ops.losses.formula import Formula
+from tuned_kernels.ops.losses.keys import LossBackwardKey, LossForwardKey, describe
+from tuned_kernels.runtime import device, torch_internals
 from tuned_kernels.state import current
 
+# Stored logits of this size take a quarter of a GiB with their gradient, and spare the host its wait for the count.
 _FEWEST_LOGITS = 2**26
 
 
 def reason_to_store(x: Tensor, weight: Tensor, bias: Tensor | None = None, routed: bool = True) -> str | None:
     """Why a patch should compute this head's logits and keep them, or None if it should fuse the head."""
-    dtypes = (each.dtype for each in (x, weight, bias) if each is not None)
-    if reason := fallback.call_reason(x, weight, bias) or fallback.support_reason(x.device, *dtypes):
+    if reason := fallback.call_reason(x, weight, bias) or kernel_reason(x.device, _product_dtype(x), len(weight)):
         return reason
     limit = current().limit("head logits", _FEWEST_LOGITS, device.describe(x.device)) if routed else 0
     return fallback.SMALL if x.shape[:-1].numel() * len(weight) < limit else None
+
+
+def meet_keys(x: Tensor, weight: Tensor, formula: Formula) -> None:
+    """Have the freeze tune this head both fused and with stored logits, since a later batch may take the other way.
+
+    The two ops share their keys. Stored logits have been scaled and capped by the time that their loss is taken.
+    """
+    dtype, classes = _product_dtype(x), len(weight)
+    if not kernel_reason(x.device, dtype, classes):
+        for each in (formula, formula._replace(logit_scale=1.0, softcap=None)):
+            for key in (LossForwardKey, LossBackwardKey):
+                current().tuner.slot(key(describe(each, dtype, classes)), device.describe(x.device))
+
+
+def compute(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
+    """The loss of a call that has passed `check_head`."""
+    dtype = _product_dtype(x)
+    for name, operand in (("weight", weight), ("bias", bias)):
+        if operand is not None and _product_dtype(operand) != dtype:
+            raise TypeError(f"{name} must have the dtype of x, {x.dtype}, or be cast by autocast, got {operand.dtype}")
+    if not is_dynamo_compiling():
+        x = torch_internals.arrived(x)
+    if formula.shards == 1 and (reason := _needs_plain_operators(x, weight, bias, target)):
+        fallback.leave_to_torch(OP, reason)
+        return reference.loss(formula, F.linear(x, weight, bias), target)
+
+    rows, labels = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).to(torch.int64, copy=True)
+    counted = labels != formula.ignore_index
+    places = counted.nonzero()[:, 0] if _host_may_read(counted) else None
+    if places is not None and len(places) == len(labels):
+        places = None
+    if places is not None:
+        rows, labels = rows.index_select(0, places), labels[places]
+    needs = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (x, weight, bias)]
+    loss: Tensor = FusedHead.apply(rows, weight, bias, labels, formula, dtype, needs)  # type: ignore[no-untyped-call]
+    if formula.reduction == "sum":
+        return loss
+    if formula.reduction == "mean":  # which is NaN if no token is counted, though its gradients are zeros
+        count = counted.sum()
+        return torch.where(count > 0, loss / count.clamp(min=1), torch.nan)
+    return (loss if places is None else loss.new_zeros(len(counted)).index_copy(0, places, loss)).reshape(target.shape)
+
+
+def _product_dtype(operand: Tensor) -> torch.dtype:
+    """The dtype in which `F.linear` would multiply it."""
+    kind = operand.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and operand.dtype is not torch.float64:
+        return torch.get_autocast_dtype(kind)
+    return operand.dtype
+
+
+def _needs_plain_operators(*tensors: Tensor | None) -> str | None:
+    """The reason, if a transform, a tracer or a tensor subclass must see operators that it knows."""
+    if not is_dynamo_compiling():
+        return fallback.call_reason(*tensors)
+    plain = all(each is None or type(each) in (Tensor, torch.nn.Parameter) for each in tensors)
+    return None if plain else fallback.COMPILED
+
+
+def _host_may_read(tensor: Tensor) -> bool:
+    if is_dynamo_compiling() or tensor.is_meta or type(tensor) is not Tensor:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _chunks(*arguments: Any) -> Any:
+    return OpaqueChunks(*arguments) if is_dynamo_compiling() else Chunks(*arguments)
+
+
+class FusedHead(torch.autograd.Function):
+    """Each token's loss or, unless the formula's reduction is "none", their sum."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, labels: Tensor, formula: Formula, dtype: Any, needs: Needs
+    ) -> Any:
+        chunks, is_trained = _chunks(formula, dtype, x, weight, bias, labels), needs[1] or needs[2]
+        ctx.formula, ctx.dtype, ctx.needs = formula, dtype, needs
+        ctx.keeps_logits = is_trained and not is_dynamo_compiling() and len(x) == chunk_tokens(len(x), weight, dtype)
+        ctx.is_early = not ctx.keeps_logits and (formula.reduction != "none" or not is_trained)
+        if ctx.keeps_logits:
+            losses, moments, *prepared = chunks.forward_keeping_logits()
+        else:
+            losses, moments, *prepared = chunks.forward(needs if ctx.is_early else [False] * 3)
+        if not is_dynamo_compiling():
+            ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight, bias, labels, moments, *prepared)
+        return losses if formula.reduction == "none" else losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> Any:
+        if upstream is None:  # this loss is not in the one that is differentiated
+            return (None,) * 7
+        x, weight, bias, labels, moments, *prepared = ctx.saved_tensors
+        formula, dtype, needs = ctx.formula, ctx.dtype, ctx.needs
+        if not is_dynamo_compiling() and (torch.is_grad_enabled() or fallback.tensor_reason(upstream)):
+            fallback.leave_to_torch(OP, str(fallback.backward_reason(upstream)))
+            grads = _plain_backward(formula, dtype, needs, x, weight, bias, labels, moments, upstream)
+        elif ctx.is_early:
+            factor = upstream / early_upstream(formula, dtype)
+            operands = [each for each, needed in zip((x, weight, bias), needs, strict=True) if needed]
+            grads = [_scaled(grad, factor, like.dtype) for grad, like in zip(prepared, operands, strict=True)]
+        else:
+            kept = prepared[0] if ctx.keeps_logits else None
+            if kept is not None:
+                ctx.keeps_logits = False  # a second backward would find their gradient in their place
+            grads = _chunks(formula, dtype, x, weight, bias, labels).backward(needs, moments, upstream, kept)
+        remaining = iter(grads)
+        return *(next(remaining) if needed else None for needed in needs), None, None, None, None
+
+
+def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In one pass, with no fp32 copy. `factor` is a scalar, or has one entry for each row."""
+    factor = factor[:, None] if factor.ndim else factor
+    if is_dynamo_compiling():
+        return (grad * factor).to(dtype)
+    return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
+
+
+def _plain_backward(formula: Formula, dtype: torch.dtype, needs: Needs, *tensors: Any) -> list[Tensor]:
+    """In operators that autograd and vmap can follow. All the logits exist at once."""
+    x, weight, bias = (None if each is None else each.to(dtype) for each in tensors[:3])
+    assert x is not None and weight is not None
+    labels, moments, upstream = tensors[3:]
+    grad = reference.backward(None, F.linear(x, weight, bias), labels, moments, upstream, formula)
+    products = (lambda: grad @ weight, lambda: grad.T @ x, lambda: grad.sum(0))
+    return [product() for product, needed in zip(products, needs, strict=True) if needed]

@@ -1,0 +1,158 @@
+"""The fused head's loop over chunks of tokens: PyTorch's matrix products, with the loss's kernels between them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.dispatch import fallback
+from tuned_kernels.ops.losses import reference
+from tuned_kernels.ops.losses.call import kernel_reason
+from tuned_kernels.ops.losses.formula import Formula
+from tuned_kernels.ops.losses.keys import LossBackwardKey, LossForwardKey, describe
+from tuned_kernels.runtime import device, modes
+from tuned_kernels.state import current
+from tuned_kernels.tuning.trials import Run
+
+OP = "linear_cross_entropy"
+_CHUNK_BYTES = 2**31
+_ROW_MULTIPLE = 64  # of elements between the starts of rows; cuBLAS has no fast kernel for unaligned rows
+_TILE_TOKENS = 256  # a chunk is whole tiles of a matrix product
+
+Needs = Sequence[bool]  # whether x, the weight and the bias need a gradient
+
+
+def chunk_tokens(tokens: int, weight: Tensor, dtype: torch.dtype) -> int:
+    """It depends only on what all ranks share, since each chunk has a collective.
+
+    Several chunks need an fp32 sum of the weight's gradient. They are smaller by what that takes beyond a 16-bit one,
+    but by no more than half, so that more tokens do not raise the peak.
+    """
+    most, row_bytes = current().routing.limits.get("head chunk bytes", _CHUNK_BYTES), _padded(weight) * dtype.itemsize
+    if tokens * row_bytes <= most:
+        return max(tokens, 1)
+    rows = (most - min(weight.numel() * max(4 - dtype.itemsize, 0), most // 2)) // row_bytes
+    return rows // _TILE_TOKENS * _TILE_TOKENS or max(rows, 1)
+
+
+def early_upstream(formula: Formula, dtype: torch.dtype) -> float:
+    """The upstream gradient that stands in for the true one in gradients that are computed during forward.
+
+    In fp16 small probabilities would underflow, which a loss scale is there to prevent. So it is the largest power of
+    two with which no logits could give an overflow.
+    """
+    if dtype is not torch.float16:
+        return 1.0
+    largest_log_sum = (formula.softcap or 65504 * formula.logit_scale) + 64
+    largest_entry = (formula.logit_scale or 1) * (1 + 2 * formula.z_loss * largest_log_sum)
+    return 2.0 ** math.floor(math.log2(2**15 / largest_entry))
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Chunks:
+    """One pass over the tokens of a head. `x` is (tokens, width), and the products are taken in `dtype`."""
+
+    def __init__(
+        self, formula: Formula, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
+    ) -> None:
+        self._formula, self._dtype, self._labels = formula._replace(reduction="none"), dtype, labels
+        self._operands = (x, weight, bias)
+        self._x, self._weight, self._bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        size = chunk_tokens(len(x), weight, dtype)
+        self._parts = [slice(start, start + size) for start in range(0, len(x), size)]
+
+    def forward_keeping_logits(self) -> list[Tensor]:
+        """Of a single chunk: each token's loss, its moments, and the logits, for `backward` to overwrite."""
+        logits = self._logits(self._parts[0])
+        losses, moments, _ = self._runner(LossForwardKey)(logits, self._labels, self._formula)
+        return [losses, moments, logits]
+
+    def forward(self, needs: Needs) -> list[Tensor]:
+        """Each token's loss, its moments, and in fp32 the needed gradients of `early_upstream` times the losses."""
+        summarize, tokens, dtype = self._runner(LossForwardKey), len(self._x), wide(self._dtype)
+        losses, moments = self._x.new_empty(tokens, dtype=dtype), self._x.new_empty((tokens, 2), dtype=dtype)
+        grads = self._new_grads(needs, widened=True)
+        upstream = losses.new_full((), early_upstream(self._formula, self._dtype))
+        differentiate = self._runner(LossBackwardKey) if any(needs) else None
+        for part in self._parts:
+            logits, labels = self._logits(part), self._labels[part]
+            losses[part], moments[part], _ = summarize(logits, labels, self._formula)
+            if differentiate:
+                self._add_to(grads, part, differentiate(logits, labels, moments[part], upstream, self._formula, True))
+            del logits  # before the next chunk's are allocated
+        return [losses, moments, *(each for each in grads if each is not None)]
+
+    def backward(self, needs: Needs, moments: Tensor, upstream: Tensor, kept: Tensor | None = None) -> list[Tensor]:
+        """The needed gradients. Unless the logits were `kept`, they are computed again."""
+        differentiate, grads = self._runner(LossBackwardKey), self._new_grads(needs, widened=False)
+        moments, upstream = moments.to(wide(self._dtype)), upstream.expand(len(self._x))
+        for part in self._parts:
+            logits = self._logits(part) if kept is None else kept.to(self._dtype)
+            saved = (self._labels[part], moments[part], upstream[part])
+            self._add_to(grads, part, differentiate(logits, *saved, self._formula, True))
+            del logits
+        pairs = zip(grads, self._operands, strict=True)
+        return [grad.to(like.dtype) for grad, like in pairs if grad is not None and like is not None]
+
+    def _runner(self, key: type[LossForwardKey | LossBackwardKey]) -> Run:
+        """A call is counted once, in its forward, unless its backward falls back."""
+        place, classes, is_forward = self._x.device, len(self._weight), key is LossForwardKey
+        reason = fallback.call_reason(*self._operands, self._labels) or kernel_reason(place, self._dtype, classes)
+        if reason is None and self._parts:
+            slot = current().tuner.slot(key(describe(self._formula, self._dtype, classes)), device.describe(place))
+            return slot.runner(OP, is_forward)
+        if is_forward or (reason and not kernel_reason(place, self._dtype, classes)):
+            fallback.leave_to_torch(OP, reason or "no token is counted")
+        return functools.partial(reference.forward if is_forward else reference.backward, None)
+
+    def _logits(self, part: slice) -> Tensor:
+        x = self._x[part]
+        logits = x.new_empty((len(x), _padded(self._weight)))[:, : len(self._weight)]
+        if self._bias is None:
+            return torch.mm(x, self._weight.T, out=logits)
+        return torch.addmm(self._bias, x, self._weight.T, out=logits)
+
+    def _new_grads(self, needs: Needs, widened: bool) -> list[Tensor | None]:
+        """A gradient is in fp32 if it is yet to be scaled, is summed over chunks, or is for an fp32 operand."""
+        grads: list[Tensor | None] = [None] * 3
+        for place, operand in enumerate(self._operands):
+            if needs[place] and operand is not None:
+                is_summed = place == 2 or (place == 1 and len(self._parts) > 1)
+                dtype = wide(self._dtype) if widened or is_summed or operand.dtype != self._dtype else self._dtype
+                new = operand.new_empty if self._parts and place < 2 else operand.new_zeros
+                grads[place] = new(operand.shape, dtype=dtype)
+        return grads
+
+    def _add_to(self, grads: list[Tensor | None], part: slice, grad_logits: Tensor) -> None:
+        grad_x, grad_weight, grad_bias = grads
+        if grad_x is not None:
+            _multiply(grad_x[part], grad_logits, self._weight, accumulate=False)
+        if grad_weight is not None:
+            _multiply(grad_weight, grad_logits.T, self._x[part], accumulate=part.start > 0)
+        if grad_bias is not None:
+            grad_bias += grad_logits.sum(0, dtype=grad_bias.dtype)
+
+
+def _padded(weight: Tensor) -> int:
+    return -(-len(weight) // _ROW_MULTIPLE) * _ROW_MULTIPLE
+
+
+def _multiply(out: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> None:
+    """Write or add the product into `out`, which may be fp32 where the factors are not."""
+    options: dict[str, Any] = {}
+    if out.dtype != left.dtype and out.is_cuda:
+        options["out_dtype"] = out.dtype
+    else:
+        left, right = left.to(out.dtype), right.to(out.dtype)
+    if not accumulate:
+        torch.mm(left, right, out=out, **options)
+    elif options and modes.any_mode():  # torch's counter of operations fails on an addmm with `out_dtype`
+        out += torch.mm(left, right, **options)
+    else:
+        torch.addmm(out, left, right, out=out, **options)

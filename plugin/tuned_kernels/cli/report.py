@@ -12,6 +12,7 @@ from rich.table import Column, Table
 
 from tuned_kernels.cli import rank_files
 from tuned_kernels.cli.rank_files import RankFile
+from tuned_kernels.reporting.ranks import extent, list_ranks, name_ranks
 
 _AGREED = ("world_size", "backend", "frozen_at_step", "table_digest")
 _COUNTS = ("tunings", "tunings_after_freeze", "compiles_after_freeze", "misses")
@@ -27,7 +28,6 @@ _HEADINGS = (
     "misses",
 )
 _MOST_ROWS = 16
-_MOST_SPANS = 8
 _LOG_WIDTH = 160  # where there is no terminal to ask
 
 Label = TypeVar("Label", bound=Hashable)
@@ -56,12 +56,12 @@ def _faults(files: list[RankFile], unreadable: list[int]) -> list[str]:
         "there is an unreadable file of": set(unreadable),
         "kernels tuned after the freeze on": {each.rank for each in files if each.tunings_after_freeze},
     }
-    faults = [f"{fault} {_named(ranks)}" for fault, ranks in ranks_at_fault.items() if ranks]
+    faults = [f"{fault} {name_ranks(ranks)}" for fault, ranks in ranks_at_fault.items() if ranks]
     for field in _AGREED:
         camps = _grouped((getattr(each, field), each.rank) for each in files)
         if minorities := sorted(camps.values(), key=len, reverse=True)[1:]:
             hint = "; some files may be an earlier job's" if field == "world_size" else ""
-            faults.append(f"{field} differs on {_named(itertools.chain(*minorities))}{hint}")
+            faults.append(f"{field} differs on {name_ranks(itertools.chain(*minorities))}{hint}")
     return faults
 
 
@@ -72,9 +72,9 @@ def _states(files: list[RankFile]) -> list[list[str]]:
     )
     return [
         [
-            _spans(each.rank for each in group),
+            list_ranks(each.rank for each in group),
             *("-" if value is None else str(value) for value in agreed),
-            *(_extent([getattr(each, field) for each in group]) for field in _COUNTS),
+            *(extent([getattr(each, field) for each in group]) for field in _COUNTS),
         ]
         for (agreed, _), group in groups.items()
     ]
@@ -85,13 +85,13 @@ def _recompiles(files: list[RankFile]) -> list[list[str]]:
         ((each.kernel, each.argument), (file.rank, each.count)) for file in files for each in file.recompiles
     )
     return [
-        [_spans(rank for rank, _ in group), *cause, _extent([count for _, count in group])]
+        [list_ranks(rank for rank, _ in group), *cause, extent([count for _, count in group])]
         for cause, group in groups.items()
     ]
 
 
 def _texts(texts_and_ranks: Iterable[tuple[str, int]]) -> list[list[str]]:
-    return [[_spans(ranks), text] for text, ranks in _grouped(texts_and_ranks).items()]
+    return [[list_ranks(ranks), text] for text, ranks in _grouped(texts_and_ranks).items()]
 
 
 def _grouped(pairs: Iterable[tuple[Label, Member]]) -> dict[Label, list[Member]]:
@@ -99,23 +99,6 @@ def _grouped(pairs: Iterable[tuple[Label, Member]]) -> dict[Label, list[Member]]
     for label, member in pairs:
         groups[label].append(member)
     return groups
-
-
-def _named(ranks: Iterable[int]) -> str:
-    ranks = list(ranks)
-    return f"rank{'s' if len(ranks) > 1 else ''} {_spans(ranks)}"
-
-
-def _spans(ranks: Iterable[int]) -> str:
-    """Such as "0-3, 6"."""
-    runs = list(_grouped((rank - place, rank) for place, rank in enumerate(sorted(set(ranks)))).values())
-    more = f" and {sum(map(len, runs[_MOST_SPANS:]))} more" if runs[_MOST_SPANS:] else ""
-    return ", ".join(map(_extent, runs[:_MOST_SPANS])) + more
-
-
-def _extent(numbers: list[int]) -> str:
-    least, most = min(numbers), max(numbers)
-    return str(least) if least == most else f"{least}-{most}"
 
 
 def _show(console: Console, headings: Sequence[str], rows: list[list[str]]) -> None:

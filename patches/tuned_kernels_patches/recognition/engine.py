@@ -56,21 +56,25 @@ def for_function(pattern: Pattern, patch: str, original: Function) -> Function:
     return function
 
 
-class _NewTensors(Exception):
-    """The layer holds a tensor that the call site has not been given as an operand."""
+class _NotSurveyed(Exception):
+    """A call has no bound call yet, and its layer may have attributes that the guard does not cover yet."""
 
 
 class _Recogniser:
-    """The call site of one class or function. Its guard covers all that the code reads, and a probe binds each call."""
+    """The call site of one class or function. Its guard covers all that the code reads, and a probe binds each call.
+
+    Most names in the code are those of tensors' methods, so the guard covers only those that the class or some instance
+    has. Code that cannot tell whether an attribute exists has not read one that the probed layer lacked.
+    """
 
     def __init__(self, pattern: Pattern, patch: str, original: Function, owner: type | None) -> None:
         self._pattern, self._patch, self._original, self._owner = pattern, patch, original, owner
         self._name = (owner or original).__name__
         self._site = CallSite(pattern.op, self._bind, pattern.fixed_dims, takes_dtensors=True)
         self._code = reading.read(original, owner)
-        self._held: tuple[str, ...] = ()  # the attributes, among those that the code may read, that have been tensors
-        self._flags = self._code.attributes  # the others
-        self._probes = 0
+        self._held: tuple[str, ...] = ()  # the attributes that have been tensors, which are operands
+        self._flags: tuple[str, ...] = ()  # the others, which are constants
+        self._surveyed, self._probes = False, 0
 
     def accepted(self) -> "_Recogniser":
         if self._code.refusal:
@@ -79,46 +83,50 @@ class _Recogniser:
 
     def call(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result; or None, counted with its reason, if the stock code must run."""
-        if not self._code.is_current():
-            self._read_again()
-        if self._code.refusal:
-            return leave_to_torch(self._pattern.op, f"{self._name}: {self._code.refusal}")
-        own = layer.__dict__
+        if not (code := self._code).is_current():  # a method, a global or an attribute of the class has been replaced
+            earlier, code = code, reading.read(self._original, self._owner)
+            if not code.reads_as(earlier):
+                self._site.forget()
+            self._code = code
+        if code.refusal:
+            return leave_to_torch(self._pattern.op, f"{self._name}: {code.refusal}")
         if len(args) == 1 and not kwargs:
             arguments, operands = None, [*args]
         else:
             values = (*args, *kwargs.values())
             arguments = (tuple([Tensor if isinstance(each, Tensor) else each for each in values]), *kwargs)
             operands = [each for each in values if isinstance(each, Tensor)] or [None]
-        for name in self._held:
-            operands.append(getattr(layer, name, None))
-        flags = tuple(map(own.get, self._flags, _ALL_ABSENT))
-        registered = (*own["_parameters"], *own["_buffers"], *own["_modules"])
+        own = layer.__dict__
+        parameters = own["_parameters"]
+        for name in self._held:  # a look-up that ends in `Module.__getattr__` takes as long as the whole guard
+            operands.append(parameters[name] if name in parameters and name not in own else getattr(layer, name, None))
+        constants = (arguments, code.asks and _attribute_names(layer), *map(own.get, self._flags, _ALL_ABSENT))
         try:
-            return self._site.call((arguments, flags, registered, self._code.asks and tuple(own)), *operands)
-        except _NewTensors:
+            return self._site.call(constants, *operands)
+        except _NotSurveyed:
+            self._survey(layer)
             return self.call(layer, args, kwargs)
 
-    def _read_again(self) -> None:
-        """A method, a global or an attribute of the class has been replaced."""
-        earlier, self._code = self._code, reading.read(self._original, self._owner)
-        if not self._code.reads_as(earlier):
-            self._hold(())
-
-    def _hold(self, names: Sequence[str]) -> None:
-        self._held, self._flags = tuple(names), tuple(name for name in self._code.attributes if name not in names)
-        self._site.forget()
+    def _survey(self, layer: Any) -> None:
+        own, present = vars(layer), _attribute_names(layer)
+        known = {*present, *self._flags, *self._held, *(set(dir(self._owner)) - set(dir(torch.nn.Module)))}
+        names = [name for name in self._code.attributes if name in known]
+        # A parameter that is None here may be a tensor in another instance.
+        tensors = {*self._held, *(name for name in present if name not in own or isinstance(own[name], Tensor))}
+        held, flags = (tuple(name for name in names if (name in tensors) is side) for side in (True, False))
+        if (held, flags) != (self._held, self._flags):
+            self._site.forget()
+        self._held, self._flags, self._surveyed = held, flags, True
 
     def _bind(self, constants: Any, *given: Tensor | None) -> Bound | str:
-        arguments, flags, registered, present = constants
-        attributes = {name: value for name, value in zip(self._flags, flags, strict=True) if value is not _ABSENT}
-        # A parameter that is None here may be a tensor in another instance.
-        if new := [name for name in self._flags if name in registered or isinstance(attributes.get(name), Tensor)]:
-            self._hold([*self._held, *new])
-            raise _NewTensors
+        if not self._surveyed:
+            raise _NotSurveyed
+        self._surveyed = False
+        arguments, present, *flags = constants
+        attributes = {name: None for name in self._held if not present or name in present}
+        attributes |= {name: value for name, value in zip(self._flags, flags, strict=True) if value is not _ABSENT}
         names = [*map(argument, range(len(given) - len(self._held))), *self._held]
         operands = dict(zip(names, given, strict=True))
-        attributes |= {name: None for name in self._held if not present or name in (*registered, *present)}
         try:
             match = self._probe(arguments or ((Tensor,),), attributes, operands)
         except Declined as declined:
@@ -135,6 +143,9 @@ class _Recogniser:
             raise Declined(reason)
         if not all(each is Tensor or reading.is_constant(each) for each in values):
             raise Declined("it is called with arguments that none of our formulas has")
+        for name in self._held:
+            if hasattr(self._owner, name):  # as a parametrization's is, which must be computed only once
+                raise Declined(f"its {name} is a property of its class")
         for name, value in attributes.items():
             if not reading.is_constant(value):
                 raise Declined(f"it reads {name}, which is a {type(value).__name__}")
@@ -157,3 +168,7 @@ class _Recogniser:
             return self._original(twin, *args, **kwargs)
 
         return probing.recognise(self._pattern, stock, tensors)
+
+
+def _attribute_names(layer: Any) -> tuple[str, ...]:
+    return (*vars(layer), *layer._parameters, *layer._buffers, *layer._modules)

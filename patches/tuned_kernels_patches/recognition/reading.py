@@ -51,9 +51,10 @@ class Code:
     def get(self, holder: Any, name: str) -> Any:
         """An attribute that the result depends on, or None. A class's `__dict__` covers all that it defines."""
         value = getattr(holder, name, None)
-        self._holders.append(holder)
-        self._names.append(name)
-        self._values.append(dict(value) if isinstance(value, MappingProxyType) else value)
+        if (id(holder), name) not in zip(map(id, self._holders), self._names, strict=True):
+            self._holders.append(holder)
+            self._names.append(name)
+            self._values.append(dict(value) if isinstance(value, MappingProxyType) else value)
         return value
 
     def is_current(self) -> bool:
@@ -76,6 +77,8 @@ class _Globals:
 def read(function: Any, owner: type | None) -> Code:
     """Read a function, its helpers, and the methods of `owner` that it calls."""
     code, names, waiting, seen = Code(), set[str](), [function], set()
+    if owner and owner.__getattr__ is not torch.nn.Module.__getattr__:  # type: ignore[attr-defined]
+        code.refusal = "it looks its attributes up in a way of its own"
     for base in owner.__mro__ if owner else ():
         if base not in torch.nn.Module.__mro__:
             code.get(base, "__dict__")
@@ -98,6 +101,7 @@ def _read_function(function: Any, code: Code, names: set[str]) -> list[Any]:
         raise Declined("it is compiled, or wrapped by another library")
     code.used += [code.get(function, "__code__"), code.get(function, "__defaults__")]
     outside = [code.get(cell, "cell_contents") for cell in function.__closure__ or ()]
+    namespace = _Globals(function)
     for each in _codes(function.__code__):
         for name in sorted(_REFUSED_NAMES.keys() & each.co_names):
             raise Declined(f"it {_REFUSED_NAMES[name]}")
@@ -109,7 +113,7 @@ def _read_function(function: Any, code: Code, names: set[str]) -> list[Any]:
                 raise Declined(f"it {_REFUSED_INSTRUCTIONS[step]}")
             loads_attribute = step in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
             if step == "LOAD_GLOBAL" or (loads_attribute and module):
-                outside.append(_look_up(module if loads_attribute else _Globals(function), name, code))
+                outside.append(_look_up(module if loads_attribute else namespace, name, code))
                 module = outside[-1] if isinstance(outside[-1], ModuleType) else None
                 names.update(_ASKING_FOR_ATTRIBUTES & {name})
             elif step != "EXTENDED_ARG":

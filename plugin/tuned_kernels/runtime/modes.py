@@ -19,7 +19,7 @@ _HARMLESS = (
     "torch.utils._device",
     "torch.utils.checkpoint",
     "torch.utils.flop_counter",
-    "torch.distributed.tensor.debug._comm_mode",
+    "torch.distributed.tensor.debug",
 )
 # For each live checkpoint, by its id: the reason of each call that was intercepted, by its place in the checkpoint.
 _intercepted: dict[int, dict[int, str]] = {}

@@ -1,6 +1,10 @@
-"""A step of Megatron's GPT under its DDP, on the local spec: eight micro-batches, with no optimizer."""
+"""A step of Megatron's GPT under its DDP, on the local spec: eight micro-batches, with no optimizer.
+
+The fusions that Megatron's command line turns on are on, as far as they run without Apex.
+"""
 
 import argparse
+import copy
 import functools
 import gc
 import logging
@@ -44,11 +48,16 @@ def make_model(tied: bool) -> Any:
         bf16=True,
         params_dtype=torch.bfloat16,
         transformer_impl="local",
+        bias_activation_fusion=True,
+        bias_dropout_fusion=True,
     )
     spec = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=True)
     gpt = GPTModel(
         config, spec, VOCABULARY, LENGTH, position_embedding_type="rope", share_embeddings_and_output_weights=tied
     )
+    table = gpt.embedding.word_embeddings  # the linear layers would need Apex for this option; the embedding does not
+    table.config = copy.copy(config)
+    table.config.gradient_accumulation_fusion = True
     return DistributedDataParallel(
         config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), Float16Module(config, gpt.cuda())
     )

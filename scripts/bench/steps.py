@@ -42,7 +42,7 @@ def restart(**settings: Any) -> Forwards:
     """A new warm-up. Returns the patched forwards, which `use` switches to without disturbing the freeze."""
     use(STOCK)
     tuned_kernels.disable()
-    tuned_kernels.enable(table="none", strict=True, **settings)
+    tuned_kernels.enable(table="none", strict=True, **{"route": "auto"} | settings)
     return {layer: layer.forward for layer in _LAYERS}
 
 
@@ -121,17 +121,17 @@ def fused() -> Rows:
 def _launcher(x: torch.Tensor, backward: bool) -> Any:
     norm = Norm("rms", x.shape[-1], "bfloat16", "bfloat16", "bfloat16")
     key = NormBackwardKey(norm, True, False) if backward else NormForwardKey(norm)
-    return next(slot for slot in current().tuner.slots.values() if slot.key == key).launcher
+    return next(slot for slot in current().tuner.slots.values() if slot.key == key).run
 
 
 @torch.library.custom_op("bench::norm", mutates_args=())
 def _opaque_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return _launcher(x, False).run(x, None, weight, None, 1e-6)[0]
+    return _launcher(x, False)(x, weight, None, None, 1e-6)[0]
 
 
 @torch.library.custom_op("bench::norm_backward", mutates_args=())
 def _opaque_backward(x: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return _launcher(x, True).run(x, None, weight, grad, None, 1e-6)[::2]
+    return _launcher(x, True)(x, weight, None, grad, None, 1e-6)[:2]
 
 
 _opaque_norm.register_fake(lambda x, weight: x.new_empty(x.shape))

@@ -6,6 +6,7 @@ import shutil
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -128,21 +129,27 @@ def make_gated_delta_net():
 
 
 @case
-def the_gated_delta_nets_norms_are_ours(tk):
-    net, waited = make_gated_delta_net(), []
-    torch.nn.init.normal_(net.out_norm.weight)
-    net.out_norm.register_forward_pre_hook(lambda *_: waited.append(True))
-    x, gate = randn(1, 5, 2, 8), randn(1, 5, 2, 8)
-    shape = net._apply_gated_norm(x, gate).shape
-    assert waited == [True]  # as Megatron's own hook must, when it gathers weights in the background
-    check(tk, "gated_rms_norm", lambda x: net._apply_gated_norm(x, gate), x, gate, net.out_norm.weight, eps=1e-5)
-    check(tk, "l2_norm", sys.modules[type(net).__module__].l2norm, x)
+def the_gated_delta_nets_l2_norm_is_ours(tk):
+    check(tk, "l2_norm", sys.modules[type(make_gated_delta_net()).__module__].l2norm, randn(1, 5, 2, 8))
 
-    hidden = randn(6, 1, 16)
-    ours = net(hidden, None)[0]
-    tk.enable(exclude="megatron.gated_norm*")
-    torch.testing.assert_close(ours, net(hidden, None)[0])
-    assert net._apply_gated_norm(x, gate).shape == shape
+
+@case
+def in_batch_invariant_mode_a_row_has_the_same_bits_in_any_batch(tk):
+    from megatron.core.transformer.custom_layers import batch_invariant_kernels as mode
+
+    layer, x = make_norm(), randn(64, 16)
+    route_small_calls(norm_elements=32 * 16)
+    for_transformer_engine = {
+        name: mock.Mock() for name, each in vars(mode).items() if "_te_" in name and callable(each)
+    }
+    try:
+        with mock.patch.multiple(mode, **for_transformer_engine), mode.set_batch_invariant_mode(True):
+            rows = [layer(x[:count])[0] for count in (1, 64)]
+        tk.freeze()
+        assert torch.equal(*rows)
+        assert (tk.report().calls["rms_norm"], tk.report().tunings) == ({"triton": 2, "torch": 0}, 0)
+    finally:
+        current().configure(routing=Routing())
 
 
 def make_embedding(**config):
@@ -219,7 +226,6 @@ def a_small_dense_gradient_of_a_position_table_is_left_to_pytorch(tk):
     route_small_calls()
     table(torch.arange(3, device=DEVICE))
     current().configure(routing=Routing())
-    tk.enable(route="always")
     assert tk.report().calls["embedding"] == {"triton": 0, "torch": 1}
 
 
@@ -277,6 +283,18 @@ def reuse_the_ids(rank, join):
 def test_a_sharded_embedding_lets_its_ids_be_overwritten_before_the_backward():
     for stock, ours in run_ranks(reuse_the_ids, 2, on_cpu=True):
         assert ours == stock
+
+
+def test_a_release_whose_gated_delta_net_has_other_methods_gives_no_warning_under_strict():
+    source = """
+        import sys, megatron.core.ssm.gated_delta_net as home, tuned_kernels as tk
+        for base in home.GatedDeltaNet.__mro__:
+            for name in [name for name in vars(base) if "gated_norm" in name]:
+                delattr(base, name)
+        tk.enable(strict=True)
+        print(tk.report().warnings)
+    """
+    assert run_python(source).stdout == "[]\n"
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -18,7 +18,7 @@ def register(registry: Registry) -> None:
 
 
 def _register_core(registry: Registry, core: ModuleType) -> None:
-    # Not earlier: the norms subclass `tuned_kernels.nn`, whose own import may be what turned the plugin on.
+    # Not earlier, so that a job without Megatron does not pay for their import.
     from tuned_kernels_patches.megatron import embeddings, norms
 
     def has(module: str) -> bool:
@@ -36,11 +36,8 @@ def _register_core(registry: Registry, core: ModuleType) -> None:
     offer("fused_layer_norm", f"{fused}:FusedLayerNorm.forward", norms.fused_layer_norm)
     offer("fused_layer_norm.no_apex", f"{fused}:FusedLayerNorm.__init__", norms.building_without_apex)
 
-    if has("ssm.gated_delta_net.gdn"):
-        offer("gated_norm", "ssm.gated_delta_net.gdn:GatedDeltaNet._apply_gated_norm_unfused", norms.gating(flat=False))
-        offer("gated_norm.base", "ssm.gated_delta_net.common:_GDNBase._apply_gated_norm", norms.gating(flat=True))
-    else:
-        offer("gated_norm", "ssm.gated_delta_net:GatedDeltaNet._apply_gated_norm", norms.gating(flat=True))
+    invariance = "transformer.custom_layers.batch_invariant_kernels:enable_batch_invariant_mode"
+    offer("batch_invariant", invariance, norms.enabling_batch_invariance)
 
     offer("embedding", "tensor_parallel.layers:VocabParallelEmbedding.forward", embeddings.vocab_parallel)
     offer(

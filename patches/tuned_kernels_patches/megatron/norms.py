@@ -1,26 +1,26 @@
 """The norms of Megatron's local spec."""
 
 import copy
+import dataclasses
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tuned_kernels import nn, ops
 from tuned_kernels.dispatch import fallback
-from tuned_kernels.ops.norms.call import patch_site
+from tuned_kernels.ops.norms.call import compute, on_torch, patch_site
 from tuned_kernels.ops.norms.formula import Formula
-from tuned_kernels.ops.norms.keys import Activation
-from tuned_kernels.ops.norms.layers import Forward
+from tuned_kernels.ops.norms.layers import Forward, layer_norm_forward, rms_norm_forward
 from tuned_kernels.state import current
 
 _REFUSED = ("sequence_parallel", "layernorm_zero_centered_gamma", "persist_layer_norm")
-_ACTIVATIONS: dict[Any, Activation] = {F.silu: "silu", F.sigmoid: "sigmoid", torch.sigmoid: "sigmoid"}
+_rms_norm = rms_norm_forward(inspect.unwrap(torch.nn.RMSNorm.forward), "megatron.norm")
+_layer_norm = layer_norm_forward(inspect.unwrap(torch.nn.LayerNorm.forward), "megatron.norm")
 
 
 class _Norm(torch.nn.Module):
@@ -33,31 +33,26 @@ class _Norm(torch.nn.Module):
 
 
 # Megatron reads the names of these two classes. They outlive `disable()`, as a zero-centred weight must.
-class RMSNorm(_Norm, nn.RMSNorm):
+class RMSNorm(_Norm, torch.nn.RMSNorm):
     eps: float
 
-    def forward(self, x: Tensor, *, gate: Tensor | None = None, activation: Activation = "silu") -> Any:
-        zero_centered, out_dtype = self.zero_centered_gamma, _out_dtype(self.fp32_residual, x, self.weight)
-        if gate is not None:
-            return ops.gated_rms_norm(
-                x, gate, self.weight, activation=activation, eps=self.eps, zero_centered=zero_centered
-            )
-        if zero_centered or out_dtype:
-            return ops.rms_norm(x, self.weight, eps=self.eps, zero_centered=zero_centered, out_dtype=out_dtype)
-        return super().forward(x)
+    def forward(self, x: Tensor) -> Any:
+        if self.zero_centered_gamma or self.fp32_residual:
+            out_dtype = _out_dtype(self.fp32_residual, x, weight := self.weight)
+            return compute(Formula("rms_norm", "rms", self.eps, out_dtype, self.zero_centered_gamma), x, weight)
+        return _rms_norm(self, x)
 
 
-class LayerNorm(_Norm, nn.LayerNorm):
+class LayerNorm(_Norm, torch.nn.LayerNorm):
     def forward(self, input: Tensor) -> Any:
-        out_dtype = _out_dtype(self.fp32_residual, input, self.weight)
-        if self.zero_centered_gamma or out_dtype:
-            return _layer_norm(self, input, out_dtype)
-        return super().forward(input)
+        if self.zero_centered_gamma or self.fp32_residual:
+            return compute(*_layer_norm_call(self, input, self.fp32_residual))
+        return _layer_norm(self, input)
 
 
-def _layer_norm(layer: Any, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-    zero_centered = layer.zero_centered_gamma
-    return ops.layer_norm(x, layer.weight, layer.bias, eps=layer.eps, zero_centered=zero_centered, out_dtype=out_dtype)
+def _layer_norm_call(layer: Any, x: Tensor, fp32_residual: bool) -> tuple[Formula, Tensor, Tensor, Tensor]:
+    out_dtype = _out_dtype(fp32_residual, x, weight := layer.weight)
+    return Formula("layer_norm", "layer", layer.eps, out_dtype, layer.zero_centered_gamma), x, weight, layer.bias
 
 
 def _out_dtype(fp32_residual: bool, x: Tensor, weight: Tensor) -> torch.dtype | None:
@@ -104,12 +99,16 @@ def l2_norm(original: Forward) -> Forward:
 
 
 def fused_layer_norm(original: Forward) -> Forward:
+    serve = patch_site("layer_norm", "megatron.fused_layer_norm").call
+
     @functools.wraps(original)
     def forward(self: Any, input: Tensor) -> Any:
-        if len(self.hidden_size) == 1:
-            return _layer_norm(self, input, _out_dtype(self.config.fp32_residual_connection, input, self.weight))
-        fallback.leave_to_torch("layer_norm", "FusedLayerNorm's hidden_size has several dimensions")
-        return original(self, input)
+        if len(self.hidden_size) != 1:
+            fallback.leave_to_torch("layer_norm", "FusedLayerNorm's hidden_size has several dimensions")
+            return original(self, input)
+        formula, *operands = _layer_norm_call(self, input, self.config.fp32_residual_connection)
+        y = serve(formula, *operands)
+        return on_torch(formula, *operands) if y is None else y  # the stock forward needs Apex
 
     return forward
 
@@ -121,20 +120,18 @@ def building_without_apex(original: Any) -> Any:
     return functools.update_wrapper(told, original)
 
 
-def gating(flat: bool) -> Callable[[Forward], Forward]:
-    """The gated delta net's output norm. `flat` is whether the stock method returns two dimensions."""
+def enabling_batch_invariance(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Once that mode has been on, neither the size of a call nor a timing decides which kernel takes it."""
 
-    def make(original: Forward) -> Forward:
-        @functools.wraps(original)
-        def apply_gated_norm(self: Any, x: Tensor, gate: Tensor) -> Any:
-            if type(self.out_norm) is not RMSNorm or self.act_fn not in _ACTIVATIONS:
-                reason = "a gated delta net's norm is not the local spec's RMSNorm, or its gate not silu or sigmoid"
-                fallback.leave_to_torch("gated_rms_norm", reason)
-                return original(self, x, gate)
-            # Through the layer's call, whose hook waits for the weight when Megatron gathers it in the background.
-            y = self.out_norm(x, gate=gate.reshape(x.shape), activation=_ACTIVATIONS[self.act_fn])
-            return y.view(-1, x.shape[-1]) if flat else y
+    def follow() -> None:
+        if original.__globals__["is_batch_invariant_mode_enabled"]():
+            current().configure(routing=dataclasses.replace(current().routing, batch_invariant=True))
+            current().tuner.deterministic = True
 
-        return apply_gated_norm
+    @functools.wraps(original)
+    def enable_batch_invariant_mode(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        follow()
 
-    return make
+    follow()
+    return enable_batch_invariant_mode

@@ -82,16 +82,14 @@ def bind(
 _SITES = {op: CallSite(op, lambda constants, *operands: bind(constants[0], *operands), (1,), True) for op in OPS}
 
 
-def serve(formula: Formula, x: Any, weight: Any = None, bias: Any = None, other: Any = None) -> Any:
-    """The norm's result; or None, counted with its reason, if the caller must compute it or reject the call."""
-    alike = isinstance(x, Tensor) and isinstance(other, Tensor) and not (x.is_nested or other.is_nested)
-    return _SITES[formula.op].call((formula, alike and other.shape == x.shape), x, weight, bias, other)
-
-
 def compute(formula: Formula, x: Any, weight: Any = None, bias: Any = None, other: Any = None) -> Any:
-    """The norm's result, from PyTorch if `serve` has none. Raises if the call is not valid."""
-    if (result := serve(formula, x, weight, bias, other)) is not None:
-        return result
+    """The norm's result, from PyTorch if no kernel takes the call. Raises if the call is not valid."""
+    alike = isinstance(x, Tensor) and isinstance(other, Tensor) and not (x.is_nested or other.is_nested)
+    result = _SITES[formula.op].call((formula, alike and other.shape == x.shape), x, weight, bias, other)
+    return on_torch(formula, x, weight, bias, other) if result is None else result
+
+
+def on_torch(formula: Formula, x: Any, weight: Any = None, bias: Any = None, other: Any = None) -> Any:
     check(formula, x, weight, bias, other)
     normalize = functools.partial(reference.normalize, describe(formula, x, weight, bias, other))
     if x.is_nested and x.layout is torch.strided:  # has too few operators for the formula

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import yaml
 from tuned_kernels import settings
 from tuned_kernels.patching.registry import Declined, Registry
 from tuned_kernels.settings import files, flags
+from tuned_kernels.settings.errors import SettingsError, exiting_on_error
 
 Function = Callable[..., Any]
 
@@ -41,9 +42,11 @@ def megatron_yaml(start_up: Callable[[], None], original: Function) -> Function:
     """`--yaml-cfg` drops the parsed flags. Ours have acted by then, and the file may hold our keys instead."""
 
     @functools.wraps(original)
+    @exiting_on_error()
     def load_yaml(yaml_path: str) -> Any:
-        arguments = original(yaml_path)
-        if any(map(settings.is_block_key, vars(arguments))) and _hand_down(Path(yaml_path)):
+        arguments, path = original(yaml_path), Path(yaml_path)
+        if any(map(settings.is_block_key, vars(arguments))):
+            os.environ.update(settings.hand_down(files.parse(files.read_text(path), path), path, os.environ))
             start_up()
         return arguments
 
@@ -55,7 +58,7 @@ def transformers_parser(act: flags.Act, original: Function) -> Function:
 
     @functools.wraps(original)
     def parse_known_args(self: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
-        flags.add_unseen(self, act)
+        flags.add_arguments(self, act, unseen=True)
         return original(self, *args, **kwargs)
 
     return parse_known_args
@@ -67,37 +70,20 @@ def accelerate_config(original: Function) -> Function:
         raise Declined("`accelerate config update` would write the file back without our keys")
 
     @functools.wraps(original)
+    @exiting_on_error()
     def load_config_from_file(config_file: str | None) -> Any:
         path = Path(config_file or sys.modules[original.__module__].default_config_file)
+        text = files.read_text(path)
         with contextlib.suppress(Exception):  # a file that it takes has no key of ours, and is not ours to judge
-            if path.stat().st_size <= files.LARGEST_TYPED_FILE:
-                return original(config_file)
-        file = _read(path)
-        if any(map(settings.is_block_key, file)):
-            _hand_down(path)
+            return original(config_file)
+        file = files.parse(text, path)
+        os.environ.update(settings.hand_down(file, path, os.environ))
         with tempfile.NamedTemporaryFile("w", suffix=".yaml") as copy:
             yaml.safe_dump({name: value for name, value in file.items() if not settings.is_block_key(name)}, copy)
             copy.flush()
             try:
                 return original(copy.name)
             except ValueError as error:
-                raise SystemExit(f"accelerate: {str(error).replace(copy.name, str(path))}") from None
+                raise SettingsError(f"Accelerate refuses {path}: {str(error).replace(copy.name, str(path))}") from None
 
     return load_config_from_file
-
-
-def _read(path: Path) -> Mapping[str, Any]:
-    try:
-        return settings.read_file(path)
-    except settings.SettingsError as error:
-        raise SystemExit(f"tuned-kernels: {error}") from None
-
-
-def _hand_down(path: Path) -> bool:
-    """Put a framework's file's settings into the environment. Whether the plugin is to be on."""
-    try:
-        variables = settings.hand_down(_read(path), path, os.environ)
-    except settings.SettingsError as error:
-        raise SystemExit(f"tuned-kernels: {error}") from None
-    os.environ.update(variables)
-    return bool(variables)

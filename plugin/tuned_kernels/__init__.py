@@ -1,5 +1,6 @@
 """Tuned Triton norms and embedding backward for unmodified training scripts, frozen across ranks."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,11 +16,18 @@ def __getattr__(name: str) -> Any:
     """Names load on first use, so that the launch helper does not pay for torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import importlib
-
     import torch  # noqa: F401  (first, as it may turn the plugin on, which imports the modules below)
 
-    if name in ("nn", "ops"):
-        return importlib.import_module(f"{__name__}.{name}")
-    home = "session" if name in ("freeze", "report", "step") else "startup"
-    return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
+    if name == "nn":
+        import tuned_kernels.nn
+    elif name == "ops":
+        import tuned_kernels.ops  # noqa: F401
+    elif name in ("freeze", "report", "step"):
+        from tuned_kernels import session
+
+        return globals().setdefault(name, getattr(session, name))
+    else:
+        from tuned_kernels import startup
+
+        return globals().setdefault(name, getattr(startup, name))
+    return sys.modules[f"{__name__}.{name}"]  # it is no attribute of ours until its import has ended

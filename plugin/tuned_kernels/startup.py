@@ -18,6 +18,7 @@ from tuned_kernels import settings
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.reporting.journal import log
 from tuned_kernels.settings import flags
+from tuned_kernels.settings.errors import exiting_on_error
 from tuned_kernels_patches import arguments
 
 
@@ -46,16 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return flags.add_arguments(parser, _on_flags)
 
 
+@exiting_on_error()
 def start_up() -> None:
     """Do what the environment and the command line ask for."""
-    try:
-        _argument_patches().apply()
-        switch = settings.switch(os.environ)
-        if switch or (switch is None and flags.switch_in(sys.argv)):
-            _enable({}, flags.settings_in(sys.argv))
-    except settings.SettingsError as error:
-        # Torch would bury any other exception under advice to switch its autoload off.
-        raise SystemExit(f"tuned-kernels: {error}") from None
+    _argument_patches().apply()
+    switch = settings.switch(os.environ)
+    if switch or (switch is None and flags.switch_in(sys.argv)):
+        _enable({}, flags.settings_in(sys.argv))
 
 
 def _on_flags(switch: bool, given: Mapping[str, str]) -> None:
@@ -80,7 +78,7 @@ def _argument_patches() -> Registry:
 
 @functools.cache
 def _session() -> ModuleType:
-    """The session, with the built-in patches registered."""
+    """Return the session, with the built-in patches registered."""
     from tuned_kernels import session
     from tuned_kernels_patches import layers
 

@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from processes import PATH, free_port, run
+import tuned_kernels as tk
+from processes import PATH, free_port, run, run_python
 
 LAUNCH = [shutil.which("tuned-kernels", path=PATH), "launch"]
 TRAIN = """
@@ -105,3 +106,13 @@ def test_the_helpers_file_stays_a_file_so_that_a_scripts_own_beats_it(tmp_path):
     )
     variables = {line for line in done.stdout.splitlines() if line.startswith("TUNED_KERNELS")}
     assert variables == {"TUNED_KERNELS=1", f"TUNED_KERNELS_CONFIG={tmp_path}/a.yaml", "TUNED_KERNELS_EXCLUDE=a,b,"}
+
+
+def test_the_version_is_that_of_the_code_that_runs_and_torch_is_not_imported():
+    source = """
+        import atexit, sys
+        from tuned_kernels.cli import main
+        atexit.register(lambda: print("torch" in sys.modules))
+        main()
+    """
+    assert run_python(source, "--version").stdout.split() == [tk.__version__, "False"]

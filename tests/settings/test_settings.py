@@ -160,3 +160,24 @@ def test_a_glob_that_matches_no_patch_is_pointed_out(caplog):
     tk.enable(exclude="embedding")
     tk.freeze()
     assert "'embedding' matches no patch" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [
+        ("--use-tuned-kernels data.txt", True),
+        ("-x -- --use_tuned_kernels --lr -1", True),
+        ("--use-tuned-kernels False", False),
+        ("--use-tuned-kernels --use-tuned-kernels=0", False),
+        ("--use --use-tuned-kernels-later", False),
+    ],
+)
+def test_the_switch_is_found_among_a_scripts_own_arguments(arguments, wanted):
+    assert flags.switch_in(arguments.split()) is wanted
+
+
+def test_a_misspelt_flag_or_switch_among_a_scripts_own_is_an_error():
+    with pytest.raises(SettingsError, match="the nearest is --tuned-kernels-route"):
+        settings.load({}, flags.settings_in(["--tuned_kernels-rout", "auto"]), {})
+    with pytest.raises(SettingsError, match="--use-tuned-kernels is 'flase'"):
+        flags.switch_in(["--use-tuned-kernels=flase"])

@@ -1,14 +1,13 @@
-"""The `tuned-kernels` command. Each subcommand is imported when it runs, since torch is slow to import."""
+"""The `tuned-kernels` command. The subcommands that need torch are imported when they run, since torch is slow."""
 
 import argparse
-import importlib
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tuned_kernels import settings
+from tuned_kernels import __version__, settings
+from tuned_kernels.cli import demo, launch, report
 from tuned_kernels.cli.errors import CommandError
 from tuned_kernels.settings import flags
 
@@ -21,9 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="tuned-kernels", description="Tuned Triton kernels for unmodified training scripts."
     )
-    parser.add_argument("--version", action="version", version=version("tuned-kernels"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="name", required=True, metavar="{launch,tune,report,doctor,demo}")
-    launcher, tuner = _add_launch(commands), _add_tune(commands)
+    launcher = _add_launch(commands)
+    _add_tune(commands)
     reporter = commands.add_parser("report", help="set the ranks' reports side by side, and check the freeze")
     reporter.add_argument("folder", type=Path, metavar="FOLDER", help="where the job wrote its rank-N.json")
     commands.add_parser("doctor", help="show versions, the device and the patches, and check the kernels")
@@ -31,24 +31,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     try:
         if arguments[:1] == ["launch"]:
-            _run("launch", *_parse_launch(launcher, arguments[1:]))
-        options = parser.parse_args(arguments)
-        if options.name == "tune":
-            if options.model is None and not options.width:
-                tuner.error("give a model's config.json, or --width")
-            _run("tune", options.model, options.width, options.dtype or _DTYPES[:1], flags.parsed(options, "--"))
-        elif options.name == "report":
-            _run("report", options.folder)
-        else:
-            _run(options.name)
+            launch.run(*_parse_launch(launcher, arguments[1:]))
+        _run(parser.parse_args(arguments))
     except (CommandError, settings.SettingsError) as error:
         parser.exit(2, f"tuned-kernels: {error}\n")
     except KeyboardInterrupt:
         parser.exit(130)  # as a shell reports it
 
 
-def _run(name: str, *arguments: Any) -> None:
-    importlib.import_module(f"{__name__}.{name}").run(*arguments)
+def _run(options: argparse.Namespace) -> None:
+    if options.name == "report":
+        report.run(options.folder)
+    elif options.name == "demo":
+        demo.run()
+    elif options.name == "doctor":
+        from tuned_kernels.cli import doctor
+
+        doctor.run()
+    else:
+        from tuned_kernels.cli import tune
+
+        tune.run(options.model, options.width, options.dtype or _DTYPES[:1], flags.parsed(options, "--"))
 
 
 def _add_launch(commands: Any) -> argparse.ArgumentParser:
@@ -64,21 +67,17 @@ def _add_launch(commands: Any) -> argparse.ArgumentParser:
 
 
 def _parse_launch(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The settings and the command."""
+    """Return the settings and the command."""
     # Cut here: argparse would drop a later `--`, which belongs to the command.
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     (options, unknown), command = parser.parse_known_args(arguments[:cut]), arguments[cut + 1 :]
-    if unknown and unknown[0].startswith("--"):
-        flag = unknown[0].partition("=")[0]
-        nearest = settings.nearest(flag.removeprefix(settings.FLAG_PREFIX)).replace("_", "-")
-        raise settings.SettingsError(f"flag {flag} is not a setting; the nearest is --{nearest}")
-    if unknown or not command:
+    if not command or (unknown and not unknown[0].startswith("--")):
         parser.error("put the command after --, as in: tuned-kernels launch -- python train.py")
-    return flags.parsed(options, "--"), command
+    return flags.parsed(options, "--", unknown), command
 
 
-def _add_tune(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
+def _add_tune(commands: Any) -> None:
+    parser = commands.add_parser(
         "tune",
         help="build a table ahead of a job",
         description="Tune the keys of a Transformers model, or of some widths, on this machine's GPU.",
@@ -86,13 +85,12 @@ def _add_tune(commands: Any) -> argparse.ArgumentParser:
     )
     parser.add_argument("model", nargs="?", type=Path, metavar="MODEL", help="a config.json, or its folder")
     parser.add_argument(
-        "--width", action="append", type=_width, default=[], help="of a norm or an embedding; may be repeated"
+        "--width", action="append", type=_width, default=[], help="of a layer, such as the hidden size; may be repeated"
     )
     parser.add_argument(
         "--dtype", action="append", choices=_DTYPES, help="that the job computes in (bfloat16); may be repeated"
     )
     parser.add_argument("--table", metavar="FILE", help="the table to add to, in place of the setting's")
-    return parser
 
 
 def _width(text: str) -> int:

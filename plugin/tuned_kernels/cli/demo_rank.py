@@ -1,15 +1,18 @@
-"""One rank of the demo: the same training twice, stock and then tuned."""
+"""A rank of the demo trains twice, stock and then tuned. Rank 0 prints the progress and all ranks' results."""
 
 import random
+import statistics
+import sys
 import time
-from dataclasses import dataclass
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from rich.progress import track
 
 from tuned_kernels import session, startup
+from tuned_kernels.reporting.columns import tabulate
 
 STEPS = 10
 WARMUP_STEPS = 3
@@ -32,22 +35,13 @@ _ON_GPU = {
 }
 
 
-@dataclass
-class Step:
+class Step(NamedTuple):
     tokens: int
     loss: float
     seconds: float
 
 
-@dataclass
-class Result:
-    rank: int
-    stock: list[Step]
-    tuned: list[Step]
-    report: str
-
-
-def main(rank: int, world_size: int, gpus: int, folder: str, messages: Any) -> None:
+def main(rank: int, world_size: int, gpus: int, folder: str) -> None:
     device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
@@ -55,14 +49,35 @@ def main(rank: int, world_size: int, gpus: int, folder: str, messages: Any) -> N
         torch.set_num_threads(1)
     backend = "nccl" if gpus >= world_size else "gloo"
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world_size)
-    stock = _train("stock", rank, device, messages)
+    stock = _train("stock", rank, device)
     startup.enable(warmup_steps=WARMUP_STEPS, table="none")
-    tuned = _train("tuned", rank, device, messages)
-    messages.put(Result(rank, stock, tuned, str(session.report())))
+    tuned = _train("tuned", rank, device)
+    results: list[Any] = [None] * world_size
+    dist.all_gather_object(results, (str(session.report()), stock, tuned))
     dist.destroy_process_group()
+    if rank == 0:
+        reports, stock_runs, tuned_runs = zip(*results, strict=True)
+        print("", *reports, _losses(stock_runs, tuned_runs), sep="\n\n", end="")
+        if gpus:
+            print(f"Median step after the warm-up: stock {_median_ms(stock):.1f} ms, tuned {_median_ms(tuned):.1f} ms.")
 
 
-def _train(label: str, rank: int, device: torch.device, messages: Any) -> list[Step]:
+def _losses(stock_runs: tuple[list[Step], ...], tuned_runs: tuple[list[Step], ...]) -> str:
+    columns: dict[str, Any] = {"step": range(1, STEPS + 1)}
+    for rank, (stock, tuned) in enumerate(zip(stock_runs, tuned_runs, strict=True)):
+        columns |= {
+            f"rank {rank} tokens": [step.tokens for step in stock],
+            f"stock loss {rank}": [f"{step.loss:.4f}" for step in stock],
+            f"tuned loss {rank}": [f"{step.loss:.4f}" for step in tuned],
+        }
+    return tabulate(list(columns), zip(*columns.values(), strict=True))
+
+
+def _median_ms(steps: list[Step]) -> float:
+    return 1000 * statistics.median(step.seconds for step in steps[WARMUP_STEPS:])
+
+
+def _train(label: str, rank: int, device: torch.device) -> list[Step]:
     from transformers import Qwen3Config, Qwen3ForCausalLM
 
     on_gpu = device.type == "cuda"
@@ -76,7 +91,8 @@ def _train(label: str, rank: int, device: torch.device, messages: Any) -> list[S
     sequences, shortest = (64, 400) if on_gpu else (2, 24)
     draw = random.Random(rank)
     steps = []
-    for length in draw.sample(range(shortest + rank, 3 * shortest, 2), STEPS):  # odd on one rank, even on the other
+    lengths = draw.sample(range(shortest + rank, 3 * shortest, 2), STEPS)  # odd on one rank, even on the other
+    for length in track(lengths, label, disable=rank > 0 or not sys.stdout.isatty()):
         starts = [draw.randrange(len(text) - length) for _ in range(sequences)]
         ids = torch.stack([text[start : start + length] for start in starts])
         began = time.perf_counter()
@@ -86,5 +102,5 @@ def _train(label: str, rank: int, device: torch.device, messages: Any) -> list[S
         optimizer.zero_grad()
         steps.append(Step(ids.numel(), loss.item(), time.perf_counter() - began))
         if rank == 0:
-            messages.put(f"{label} step {len(steps)}/{STEPS}: {ids.numel()} tokens, loss {steps[-1].loss:.4f}")
+            print(f"{label} step {len(steps)}/{STEPS}: {ids.numel()} tokens, loss {steps[-1].loss:.4f}", flush=True)
     return steps

@@ -1,4 +1,4 @@
-"""`tuned-kernels doctor`: what is installed, which patches would apply, and whether the kernels are right."""
+"""`tuned-kernels doctor` shows what is installed, which patches would apply, and whether the kernels are right."""
 
 import platform
 import sys
@@ -18,7 +18,7 @@ _PACKAGES = ("tuned-kernels", "torch", "triton", "transformers", "accelerate", "
 
 
 def run() -> None:
-    """Exits with 1 if a kernel fails."""
+    """Exit with 1 if a kernel fails."""
     _show("python", platform.python_version())
     for name in _PACKAGES:
         _show(name, next((each.version for each in metadata.distributions(name=name)), "not installed"))

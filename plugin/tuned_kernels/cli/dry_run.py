@@ -1,4 +1,4 @@
-"""The plugin as a job would have it, in a command that is not the job."""
+"""Lets a command see the plugin as a job would have it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from tuned_kernels import settings, startup
 
 @contextlib.contextmanager
 def plugin_on() -> Iterator[None]:
-    """With the environment's patches, but away from the job's table and reports."""
+    """Apply the patches that the environment asks for, and leave the job's table and reports alone."""
     startup.disable()  # TUNED_KERNELS=1 has turned it on already
     startup.enable(table=settings.NO_FILE, report=settings.NO_FILE, strict=False)
     try:

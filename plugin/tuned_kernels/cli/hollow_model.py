@@ -18,7 +18,7 @@ _TOKENS = 8
 
 
 def read_config(path: Path) -> Any:
-    """Of a config.json or its folder, as the job's `from_pretrained` reads it."""
+    """Read a config.json, or the one in a folder, as the job's `from_pretrained` does."""
     file = path / "config.json" if os.path.isdir(path) else path
     if not os.path.isfile(file):
         raise CommandError(f"there is no file {file}: give a model's config.json or its folder; nothing is downloaded")
@@ -34,7 +34,7 @@ def read_config(path: Path) -> Any:
         if fields["model_type"] not in transformers.CONFIG_MAPPING:
             raise ValueError(
                 f"Transformers {transformers.__version__} has no model_type {fields['model_type']!r}, and remote code "
-                "is never run; give the widths of the model's norms with --width"
+                "is never run; give the widths of the model's layers with --width"
             )
         return transformers.AutoConfig.from_pretrained(file, trust_remote_code=False)
     except Exception as error:  # each config's class has checks of its own
@@ -43,7 +43,7 @@ def read_config(path: Path) -> Any:
 
 
 def build(config: Any, dtype: torch.dtype, place: torch.device) -> torch.nn.Module:
-    """With the dtypes that `from_pretrained(dtype=dtype)` gives."""
+    """Build the model with the dtypes that `from_pretrained(dtype=dtype)` gives."""
     with torch.device("meta"):
         # Eager, whatever the file names: other implementations need packages, remote code or dense weights.
         model: Any = _model_class(config)._from_config(
@@ -71,7 +71,7 @@ def run_forward(model: Any, place: torch.device) -> None:
 
 
 def _model_class(config: Any) -> Any:
-    """The one that the config names, since a head may have norms of its own."""
+    """Prefer the class that the config names, since its head may have layers that the base model lacks."""
     import transformers
 
     for name in config.architectures or ():

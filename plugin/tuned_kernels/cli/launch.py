@@ -1,4 +1,4 @@
-"""`tuned-kernels launch`: check the settings, put them in the environment, and become the command."""
+"""`tuned-kernels launch` checks the settings, puts them in the environment, and becomes the command."""
 
 import os
 import shutil
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from tuned_kernels import settings
-from tuned_kernels.cli.errors import CommandError
 from tuned_kernels.settings import files
 
 
@@ -24,7 +23,11 @@ def run(flags: Mapping[str, str], command: list[str]) -> NoReturn:
                 "TORCH_DEVICE_BACKEND_AUTOLOAD is not 1, so torch would not load the plugin: "
                 "unset it, or call tuned_kernels.enable() in the script"
             )
-        _check_paths(settings.load({}, flags, environment, "--"))
+        chosen = settings.load({}, flags, environment, "--")
+        # The job itself would only warn of these, and not before its freeze.
+        for name, path in (("report", chosen.report), ("table", chosen.table)):
+            if path and path != settings.NO_FILE:
+                files.check_place(name, Path(path), is_folder=name == "report")
         environment |= {settings.SWITCH_VARIABLE: "1", **settings.as_variables(flags)}
         _warn_of_another_python(command[0])
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -34,13 +37,6 @@ def run(flags: Mapping[str, str], command: list[str]) -> NoReturn:
     except (OSError, ValueError) as error:
         _say(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does
-
-
-def _check_paths(chosen: settings.Settings) -> None:
-    """The job would only warn, and not before its freeze. A table that is read-only can still be of use."""
-    for name, path, is_folder in (("report", chosen.report, True), ("table", chosen.table, False)):
-        if path and path != settings.NO_FILE and (reason := files.obstacle(Path(path), is_folder)):
-            raise CommandError(f"the {name} cannot be kept at {path}: {reason}")
 
 
 def _warn_of_another_python(program: str) -> None:

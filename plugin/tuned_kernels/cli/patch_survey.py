@@ -1,4 +1,4 @@
-"""Which patches would apply here: turn the plugin on, and import what a job would."""
+"""Finds which patches would apply here, by turning the plugin on and importing what a job would."""
 
 import importlib
 import importlib.util
@@ -23,7 +23,7 @@ _FRAMEWORKS = (
 
 
 def outlooks() -> list[tuple[str, str]]:
-    """Each patch and what would become of it; then each framework that has no patches here, and why."""
+    """List each patch with what would become of it, and then each framework that cannot be imported, with why."""
     if settings.switch(os.environ) is False:
         return [("patches", "none would apply: TUNED_KERNELS=0 keeps the plugin off")]
     with dry_run.plugin_on():
@@ -39,7 +39,7 @@ def outlooks() -> list[tuple[str, str]]:
 
 
 def _try_import(module: str) -> tuple[str, str] | None:
-    """The module or its package, and what is wrong with it."""
+    """If the import fails, return the name of the module or its package, and what is wrong with it."""
     package = module.partition(".")[0]
     try:
         if importlib.util.find_spec(package) is None:

@@ -19,7 +19,7 @@ from tuned_kernels.tuning.families import Key
 
 
 def keys_met(model: Path | None, widths: Sequence[int], dtypes: Sequence[str], device: Device) -> list[Key]:
-    """Of a Transformers model, and of torch.nn's layers at each width, in each precision of each dtype."""
+    """Return the keys of a Transformers model, and those of every family at each width, for each dtype."""
     config = hollow_model.read_config(model) if model else None
     with dry_run.plugin_on():
         for weights, autocast in _precisions(dtypes):
@@ -31,7 +31,7 @@ def keys_met(model: Path | None, widths: Sequence[int], dtypes: Sequence[str], d
                 except Exception as error:
                     raise CommandError(
                         f"the model of {model} does not run on a few tokens of text ({summarize(error)}); "
-                        "if the file is right, give the widths of its norms with --width"
+                        "if the file is right, give the widths of its layers with --width"
                     ) from None
             for width, family in itertools.product(widths, families.registered()):
                 with _autocast(autocast, device):
@@ -44,7 +44,7 @@ def keys_met(model: Path | None, widths: Sequence[int], dtypes: Sequence[str], d
 
 
 def _precisions(dtypes: Sequence[str]) -> Iterator[tuple[torch.dtype, torch.dtype | None]]:
-    """The weights' dtype and autocast's, for each way to train in one of these."""
+    """Yield the weights' dtype and autocast's, for each way to train in one of these."""
     for dtype in (getattr(torch, name) for name in dict.fromkeys(dtypes)):
         yield dtype, None
         if dtype is not torch.float32:
@@ -52,5 +52,5 @@ def _precisions(dtypes: Sequence[str]) -> Iterator[tuple[torch.dtype, torch.dtyp
 
 
 def _autocast(dtype: torch.dtype | None, device: Device) -> torch.autocast:
-    """With no cache, which would hold a copy of every weight."""
+    """Autocast's cache is off, since it would hold a copy of every weight."""
     return torch.autocast(device.place.type, dtype, enabled=dtype is not None, cache_enabled=False)

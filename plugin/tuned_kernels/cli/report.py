@@ -1,74 +1,80 @@
-"""`tuned-kernels report`: set the ranks' reports side by side, and judge whether the freeze held. Imports no torch."""
+"""`tuned-kernels report` sets the ranks' reports side by side, and judges whether the freeze held, without torch."""
 
 import itertools
+import re
 import sys
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from rich.console import Console
-from rich.table import Column, Table
-
-from tuned_kernels.cli import rank_files
-from tuned_kernels.cli.rank_files import RankFile
+from tuned_kernels.cli.errors import CommandError
+from tuned_kernels.reporting.columns import tabulate
 from tuned_kernels.reporting.ranks import extent, list_ranks, name_ranks
+from tuned_kernels.reporting.report import Report, read
 
-_AGREED = ("world_size", "backend", "frozen_at_step", "table_digest")
-_COUNTS = ("tunings", "tunings_after_freeze", "compiles_after_freeze", "misses")
-_HEADINGS = (
-    "ranks",
-    "of",
-    "backend",
-    "frozen\nat step",
-    "table",
-    "tunings",
-    "late\ntunings",
-    "late\ncompiles",
-    "misses",
-)
+_FILE_NAME = re.compile(r"rank-(0|[1-9][0-9]*)\.json")
+# The fields in which all ranks must agree, and then those in which they may differ, each with its column's heading.
+_AGREED = {"world_size": "of", "backend": "backend", "frozen_at_step": "frozen at", "table_digest": "table"}
+_COUNTS = {
+    "tunings": "tunings",
+    "tunings_after_freeze": "late tunings",
+    "compiles_after_freeze": "late compiles",
+    "misses": "misses",
+}
 _MOST_ROWS = 16
-_LOG_WIDTH = 160  # where there is no terminal to ask
-
-Label = TypeVar("Label", bound=Hashable)
-Member = TypeVar("Member")
 
 
 def run(folder: Path) -> None:
-    """Exits with 1 if the ranks disagree, a rank's file is missing or unreadable, or a rank tuned after the freeze."""
-    files, unreadable = rank_files.read_folder(folder)
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _LOG_WIDTH)
-    _show(console, _HEADINGS, _states(files))
-    _show(console, ("ranks", "compiled after the freeze", "for argument", "times"), _recompiles(files))
-    _show(console, ("ranks", "warning"), _texts((text, each.rank) for each in files for text in each.warnings))
-    _show(console, ("ranks", "unreadable file"), _texts((reason, rank) for rank, reason in unreadable.items()))
-    if faults := _faults(files, list(unreadable)):
+    """Exit with 1 if the ranks disagree, a rank's file is missing or unreadable, or a rank tuned after the freeze."""
+    reports, unreadable = _read_folder(folder)
+    _show(("ranks", *_AGREED.values(), *_COUNTS.values()), _states(reports))
+    _show(("ranks", "compiled after the freeze", "for argument", "times"), _recompiles(reports))
+    _show(("ranks", "warning"), _texts((text, each.rank) for each in reports for text in each.warnings))
+    _show(("ranks", "unreadable file"), _texts((reason, rank) for rank, reason in unreadable.items()))
+    if faults := _faults(reports, set(unreadable)):
         print("\n".join(f"FAILED: {fault}" for fault in faults))
         sys.exit(1)
-    frozen = files[0].table_digest is not None
+    frozen = reports[0].table_digest is not None
     print("The ranks agree, and nothing tuned after the freeze." if frozen else "No rank has reached the freeze.")
 
 
-def _faults(files: list[RankFile], unreadable: list[int]) -> list[str]:
-    world_size = max((each.world_size for each in files), default=0)
+def _read_folder(folder: Path) -> tuple[list[Report], dict[int, str]]:
+    """Return the reports in the order of their ranks, and the reason for each rank whose file cannot be read."""
+    try:
+        paths = {int(match[1]): path for path in folder.iterdir() if (match := _FILE_NAME.fullmatch(path.name))}
+    except OSError as error:
+        raise CommandError(f"the folder {folder} cannot be read: {error.strerror}") from None
+    if not paths:
+        raise CommandError(f"{folder} holds no rank-N.json; a job writes them to the folder of its setting report")
+    reports, unreadable = [], {}
+    for rank in sorted(paths):
+        try:
+            reports.append(read(paths[rank]))
+        except Exception as error:
+            unreadable[rank] = getattr(error, "strerror", None) or str(error)
+    return reports, unreadable
+
+
+def _faults(reports: list[Report], unreadable: set[int]) -> list[str]:
+    world_size = max((each.world_size for each in reports), default=0)
     ranks_at_fault = {
-        "there is no file of": set(range(world_size)) - {each.rank for each in files} - set(unreadable),
-        "there is an unreadable file of": set(unreadable),
-        "kernels tuned after the freeze on": {each.rank for each in files if each.tunings_after_freeze},
+        "there is no file of": set(range(world_size)) - {each.rank for each in reports} - unreadable,
+        "there is an unreadable file of": unreadable,
+        "kernels tuned after the freeze on": {each.rank for each in reports if each.tunings_after_freeze},
     }
     faults = [f"{fault} {name_ranks(ranks)}" for fault, ranks in ranks_at_fault.items() if ranks]
     for field in _AGREED:
-        camps = _grouped((getattr(each, field), each.rank) for each in files)
+        camps = _grouped((getattr(each, field), each.rank) for each in reports)
         if minorities := sorted(camps.values(), key=len, reverse=True)[1:]:
             hint = "; some files may be an earlier job's" if field == "world_size" else ""
             faults.append(f"{field} differs on {name_ranks(itertools.chain(*minorities))}{hint}")
     return faults
 
 
-def _states(files: list[RankFile]) -> list[list[str]]:
-    """Counts differ between healthy ranks, so a row gives their range."""
+def _states(reports: list[Report]) -> list[list[str]]:
+    """Ranks that agree share a row. Counts differ between healthy ranks, so the row gives their range."""
     groups = _grouped(
-        ((tuple(getattr(each, field) for field in _AGREED), each.tunings_after_freeze > 0), each) for each in files
+        ((tuple(getattr(each, field) for field in _AGREED), each.tunings_after_freeze > 0), each) for each in reports
     )
     return [
         [
@@ -80,9 +86,11 @@ def _states(files: list[RankFile]) -> list[list[str]]:
     ]
 
 
-def _recompiles(files: list[RankFile]) -> list[list[str]]:
+def _recompiles(reports: list[Report]) -> list[list[str]]:
     groups = _grouped(
-        ((each.kernel, each.argument), (file.rank, each.count)) for file in files for each in file.recompiles
+        ((each["kernel"], each["argument"]), (report.rank, each["count"]))
+        for report in reports
+        for each in report.recompiles
     )
     return [
         [list_ranks(rank for rank, _ in group), *cause, extent([count for _, count in group])]
@@ -94,22 +102,13 @@ def _texts(texts_and_ranks: Iterable[tuple[str, int]]) -> list[list[str]]:
     return [[list_ranks(ranks), text] for text, ranks in _grouped(texts_and_ranks).items()]
 
 
-def _grouped(pairs: Iterable[tuple[Label, Member]]) -> dict[Label, list[Member]]:
-    groups = defaultdict(list)
-    for label, member in pairs:
-        groups[label].append(member)
+def _grouped(labels_and_members: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for label, member in labels_and_members:
+        groups.setdefault(label, []).append(member)
     return groups
 
 
-def _show(console: Console, headings: Sequence[str], rows: list[list[str]]) -> None:
-    if not rows:
-        return
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
-    for row in rows[:_MOST_ROWS]:
-        table.add_row(*map(_printable, row))
-    console.print(table, f"and {len(rows) - _MOST_ROWS} more rows\n" if rows[_MOST_ROWS:] else "")
-
-
-def _printable(text: str) -> str:
-    """A terminal would obey an escape sequence."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+def _show(headings: Sequence[str], rows: list[list[str]]) -> None:
+    more = f"  and {len(rows) - _MOST_ROWS} more rows\n\n" if rows[_MOST_ROWS:] else ""
+    print(tabulate(headings, rows[:_MOST_ROWS]), end=more)

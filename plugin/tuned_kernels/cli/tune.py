@@ -1,4 +1,4 @@
-"""`tuned-kernels tune`: find the keys that a job will meet, tune those that the table lacks, and add them to it."""
+"""`tuned-kernels tune` finds the keys that a job will meet, and adds those that the table lacks."""
 
 import os
 import sys
@@ -23,7 +23,9 @@ _LONGEST_KEY_S = 600
 
 
 def run(model: Path | None, widths: Sequence[int], dtypes: Sequence[str], flags: Mapping[str, str]) -> None:
-    """Exits with 1 if a key cannot be tuned."""
+    """Exit with 1 if a key cannot be tuned."""
+    if model is None and not widths:
+        raise CommandError("give a model's config.json, or --width")
     path = _table_path(flags)
     if settings.switch(os.environ) is False:
         raise CommandError("TUNED_KERNELS=0 keeps the plugin off, so there is nothing to tune")
@@ -51,17 +53,15 @@ def _table_path(flags: Mapping[str, str]) -> Path:
     path = table.location(settings.load({}, flags, os.environ, "--"))
     if path is None:
         raise CommandError("there is no file for the table, so the tunings would be lost: name one with --table")
-    if reason := files.obstacle(path, is_folder=False):
-        raise CommandError(f"the table cannot be kept at {path}: {reason}")
+    files.check_place("table", path, is_folder=False)
     return path
 
 
 def _tune(keys: list[Key], device: Device, path: Path) -> dict[Key, str]:
-    """Why each key that failed did. The others are saved one by one, so that an interrupted run is not lost."""
+    """Return the reason for each key that fails. The others are saved one by one, in case the run is interrupted."""
     failures = {}
-    console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not keys) as progress:
+    with Progress(*columns, console=Console(stderr=True), disable=not keys) as progress:
         for key in progress.track(keys, description="tuning"):
             try:
                 config = search.tune(key, device, deadline=time.monotonic() + _LONGEST_KEY_S)

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from tuned_kernels.settings import files
+from tuned_kernels.settings.errors import SettingsError as SettingsError
 
 SWITCH_VARIABLE = "TUNED_KERNELS"
 VARIABLE_PREFIX = "TUNED_KERNELS_"
@@ -22,11 +23,7 @@ GLOBS = ("include", "exclude")
 
 _HANDED_DOWN = "_TUNED_KERNELS_FROM_LAUNCHER"
 _DAY_S = 86400
-_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-
-
-class SettingsError(ValueError):
-    """A setting, or a file of them, that cannot be used."""
+BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -69,15 +66,13 @@ def load(
 
 
 def switch(environment: Mapping[str, str]) -> bool | None:
-    """What TUNED_KERNELS says, if anything."""
-    text = environment.get(SWITCH_VARIABLE, "").strip().lower()
-    if text and text not in _BOOLEANS:
-        raise SettingsError(f"variable {SWITCH_VARIABLE} is {environment[SWITCH_VARIABLE]!r}; it takes 1 or 0")
-    return _BOOLEANS.get(text)
+    """Return what TUNED_KERNELS says, or None if it is not set."""
+    text = environment.get(SWITCH_VARIABLE, "")
+    return boolean(text, f"variable {SWITCH_VARIABLE}", "1 or 0") if text.strip() else None
 
 
 def as_variables(flags: Mapping[str, Any]) -> dict[str, str]:
-    """The variables that say the same as these flags to another process, whatever its working folder."""
+    """Return the variables that say the same as these flags to another process, whatever its working folder."""
     return {
         VARIABLE_PREFIX + name.upper(): ",".join(value) + "," if name in GLOBS else str(value)
         for name, value in _checked(flags, "flag").items()
@@ -85,20 +80,15 @@ def as_variables(flags: Mapping[str, Any]) -> dict[str, str]:
 
 
 def hand_down(file: Mapping[str, Any], path: Path, environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that do what the keys `use_tuned_kernels` and `tuned_kernels` of a framework's file say."""
+    """Return the variables that do what the keys `use_tuned_kernels` and `tuned_kernels` of a framework's file say."""
     ours = {name.replace("-", "_"): value for name, value in file.items() if is_block_key(name)}
-    if len(ours) < sum(map(is_block_key, file)):
-        raise SettingsError(f"{path}: a key of the plugin is given twice, with hyphens and with underscores")
-    block = ours.get("tuned_kernels") or {}
     if not isinstance(ours.get("tuned_kernels"), dict | None):
         raise SettingsError(
             f"{path}: key tuned_kernels is {ours['tuned_kernels']!r}: it holds an indented block of settings, "
             "and the switch alone is use_tuned_kernels: true"
         )
-    values = _checked(block, f"{path}: key", lambda name: f"tuned_kernels.{name}")
-    wanted = as_boolean(ours.get("use_tuned_kernels", "tuned_kernels" in ours))
-    if wanted is None:
-        raise SettingsError(f"{path}: key use_tuned_kernels is {ours['use_tuned_kernels']!r}; it takes true or false")
+    values = _checked(ours.get("tuned_kernels") or {}, f"{path}: key", lambda name: f"tuned_kernels.{name}")
+    wanted = boolean(ours.get("use_tuned_kernels", "tuned_kernels" in ours), f"{path}: key use_tuned_kernels")
     if switch(environment) is False or not (wanted or switch(environment)):
         return {}
     # In one word: Accelerate's DeepSpeed launcher drops a variable that holds a space.
@@ -111,19 +101,10 @@ def is_block_key(name: str) -> bool:
     return name.replace("-", "_") in ("use_tuned_kernels", "tuned_kernels")
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    try:
-        return files.read_mapping(path)
-    except files.UnreadableError as error:
-        raise SettingsError(f"settings file {path} {error}") from None
-
-
-def as_boolean(value: Any) -> bool | None:
-    return _BOOLEANS.get(str(value).strip().lower())
-
-
-def nearest(name: str, known: Iterable[str] = DESCRIPTIONS) -> str:
-    return difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+def boolean(value: Any, where: str, takes: str = "true or false") -> bool:
+    if (word := str(value).strip().lower()) not in BOOLEANS:
+        raise SettingsError(f"{where} is {value!r}; it takes {takes}")
+    return BOOLEANS[word]
 
 
 def _checked(
@@ -134,14 +115,14 @@ def _checked(
         name = str(written).replace("-", "_")
         where = f"{source} {spell(name)}"
         if name not in known:
-            raise SettingsError(f"{where} is not a setting; the nearest is {spell(nearest(name, known))}")
+            (nearest,) = difflib.get_close_matches(name.removeprefix("tuned_kernels_"), known, n=1, cutoff=0)
+            raise SettingsError(f"{where} is not a setting; the nearest is {spell(nearest)}")
         if name in checked:
             raise SettingsError(f"{where} is given twice")
         try:
             checked[name] = _convert(name, value)
         except msgspec.ValidationError as error:
-            hint = DESCRIPTIONS[name]
-            raise SettingsError(f"{where} is {value!r}: {error} ({hint})") from None
+            raise SettingsError(f"{where} is {value!r}: {error} ({DESCRIPTIONS[name]})") from None
     return checked
 
 
@@ -151,7 +132,7 @@ def _convert(name: str, value: Any) -> Any:
     if isinstance(value, str):
         value = value.strip()
         if name == "strict":
-            value = _BOOLEANS.get(value.lower(), value)
+            value = BOOLEANS.get(value.lower(), value)
         elif name in GLOBS:
             value = [glob.strip() for glob in value.split(",") if glob.strip()]
     value = msgspec.convert(value, _TYPES.get(name, str | None), strict=False)
@@ -174,6 +155,6 @@ def _variables(environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _own_file(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() not in (".yaml", ".yml", ".json", ".toml"):
+    if path.suffix.lower() not in files.PARSERS:
         raise SettingsError(f"settings file {path} must end in .yaml, .yml, .json or .toml")
-    return _checked(read_file(path), f"{path}: key", known=_TYPES)
+    return _checked(files.parse(files.read_text(path), path), f"{path}: key", known=_TYPES)

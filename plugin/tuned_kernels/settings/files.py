@@ -6,34 +6,33 @@ import os
 import shutil
 import tomllib
 import uuid
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-LARGEST_TYPED_FILE = 2**20
+from tuned_kernels.settings.errors import SettingsError
 
 
-class UnreadableError(Exception):
-    """Its message follows the file's name."""
-
-
-def read_mapping(path: Path) -> dict[str, Any]:
-    """A TOML or JSON file by its suffix, else YAML. A key given twice is an error, where the last would win unseen."""
+def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > LARGEST_TYPED_FILE:
+        if path.stat().st_size > 2**20:
             raise ValueError("it is over 1 MiB")
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix.lower() == ".toml":
-            values = tomllib.loads(text)
-        elif path.suffix.lower() == ".json":
-            values = json.loads(text, object_pairs_hook=_unique)
-        else:
-            values = yaml.load(text, _UniqueKeyLoader)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise UnreadableError(f"cannot be read: {error}") from None
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"settings file {path} cannot be read: {error}") from None
+
+
+def parse(text: str, path: Path) -> dict[str, Any]:
+    """Parse TOML or JSON if the suffix says so, and else YAML. A key that is given twice is an error."""
+    try:
+        values = PARSERS.get(path.suffix.lower(), PARSERS[".yaml"])(text)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise SettingsError(f"settings file {path} cannot be read: {error}") from None
     if not isinstance(values, dict | None):
-        raise UnreadableError(f"must map names to values, and holds a {type(values).__name__}")
+        raise SettingsError(f"settings file {path} must map names to values, and holds a {type(values).__name__}")
     return {str(name): value for name, value in (values or {}).items()}
 
 
@@ -44,24 +43,31 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in values:
+    """The parsers would let the last of two values win in silence. Hyphens and underscores spell the same key."""
+    for name, count in Counter(name.replace("-", "_") for name, _ in pairs).items():
+        if count > 1:
             raise ValueError(f"{name} is given twice")
-        values[name] = value
-    return values
+    return dict(pairs)
 
 
-def obstacle(path: Path, is_folder: bool) -> str | None:
-    """Why no folder, or no file, can be at this absolute path, whoever asks."""
+PARSERS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _UniqueKeyLoader)),
+    ".json": lambda text: json.loads(text, object_pairs_hook=_unique),
+    ".toml": tomllib.loads,
+}
+
+
+def check_place(name: str, path: Path, is_folder: bool) -> None:
+    """Raise an error if something is in the way of the folder, or the file, that a setting names."""
     nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
-    if nearest == path and not is_folder:
-        return "it is a folder, and must be a file" if path.is_dir() else None
-    return None if nearest.is_dir() else f"{'it' if nearest == path else nearest} is a file, and must be a folder"
+    must_be_folder = is_folder or nearest != path
+    if nearest.is_dir() != must_be_folder:
+        fault = "a file, and must be a folder" if must_be_folder else "a folder, and must be a file"
+        raise SettingsError(f"the {name} cannot be kept at {path}: {'it' if nearest == path else nearest} is {fault}")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader, or a kill, meets the old content or the new."""
+    """Replace a file in one step, so that a reader finds the old content or the new, even after a crash."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

@@ -1,37 +1,27 @@
-"""The settings on a command line: in an argparse parser, or among flags that are unknown. Imports no torch."""
+"""The settings as flags. argparse reads them, in a script's parser or in one of ours. This module imports no torch."""
 
 import argparse
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tuned_kernels import settings
-from tuned_kernels.settings import DESCRIPTIONS, FLAG_PREFIX, GLOBS, SettingsError
+from tuned_kernels.settings import BOOLEANS, DESCRIPTIONS, FLAG_PREFIX, GLOBS, SettingsError, boolean
 
 SWITCH = "--use-tuned-kernels"
 
 Act = Callable[[bool, dict[str, str]], None]  # told of the switch and the settings each time that one is parsed
 
 
-class _Setting(argparse.Action):
-    """Stores a setting's text. Globs add up over repeated flags."""
+class _Flag(argparse.Action):
+    """Stores a flag's value, in `aside` if there is one. Globs add up over repeated flags.
 
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: Any,
-        option_string: str | None = None,
-    ) -> None:
-        earlier = getattr(namespace, self.dest, None)
-        setattr(namespace, self.dest, f"{earlier},{values}" if earlier and self.dest.endswith(GLOBS) else values)
+    With an `act`, the flag takes effect as it is parsed, so that the script has nothing more to call.
+    """
 
-
-class _Acting(_Setting):
-    """Takes effect as it is parsed, so that the script has nothing more to call."""
-
-    def __init__(self, *arguments: Any, act: Act, aside: argparse.Namespace | None, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(self, act: Act | None = None, aside: argparse.Namespace | None = None, **options: Any) -> None:
+        super().__init__(**options)
         self._act, self._aside = act, aside
 
     def __call__(
@@ -42,42 +32,38 @@ class _Acting(_Setting):
         option_string: str | None = None,
     ) -> None:
         namespace = self._aside or namespace
+        if self.dest.endswith(GLOBS) and (earlier := getattr(namespace, self.dest, None)):
+            values = f"{earlier},{values}"
         try:
-            if SWITCH in self.option_strings:
-                values = _switch_value(values or "true")
-            super().__call__(parser, namespace, values)
-            self._act(getattr(namespace, "use_tuned_kernels", False), parsed(namespace, FLAG_PREFIX))
+            is_switch = SWITCH in self.option_strings
+            setattr(namespace, self.dest, boolean(values or "true", f"flag {SWITCH}") if is_switch else values)
+            if self._act:
+                self._act(getattr(namespace, "use_tuned_kernels", False), parsed(namespace, FLAG_PREFIX))
         except SettingsError as error:
             parser.error(str(error))
 
 
-def add_arguments(parser: argparse.ArgumentParser, act: Act) -> argparse.ArgumentParser:
-    """Add `--use-tuned-kernels` and a `--tuned-kernels-*` flag for each setting."""
-    _add_acting(parser, act, None, nargs=0, default=False)
-    return parser
+def add_arguments(parser: argparse.ArgumentParser, act: Act, unseen: bool = False) -> argparse.ArgumentParser:
+    """Add `--use-tuned-kernels` and a `--tuned-kernels-*` flag for each setting.
 
-
-def add_unseen(parser: argparse.ArgumentParser, act: Act) -> None:
-    """The same flags, which leave nothing in the parser's result. The switch may be followed by true or false."""
-    _add_acting(parser, act, argparse.Namespace(), nargs="?", default=argparse.SUPPRESS, metavar="TRUE_OR_FALSE")
-
-
-def _add_acting(parser: argparse.ArgumentParser, act: Act, aside: argparse.Namespace | None, **switch: Any) -> None:
+    With `unseen`, the flags leave nothing in the parser's result, and the switch may be followed by true or false.
+    """
     group = parser.add_argument_group("tuned kernels")
-    action: Any = functools.partial(_Acting, act=act, aside=aside)
-    try:
+    action: Any = functools.partial(_Flag, act, argparse.Namespace() if unseen else None)
+    with contextlib.suppress(argparse.ArgumentError):  # both the script and a patch of its framework may add them
         group.add_argument(
             *_spellings(SWITCH),
             action=action,
-            help="run norms and the embedding backward on tuned Triton kernels",
-            **switch,
+            nargs="?" if unseen else 0,
+            default=argparse.SUPPRESS if unseen else False,
+            metavar="TRUE_OR_FALSE",
+            help="run the model's layers on tuned Triton kernels",
         )
-    except argparse.ArgumentError:  # both the script and a patch of its framework add them
-        return
-    add_settings(group, FLAG_PREFIX, action, argparse.SUPPRESS if aside else None)
+        add_settings(group, FLAG_PREFIX, action, argparse.SUPPRESS if unseen else None)
+    return parser
 
 
-def add_settings(parser: Any, prefix: str, action: Any = _Setting, default: Any = None) -> None:
+def add_settings(parser: Any, prefix: str, action: Any = _Flag, default: Any = None) -> None:
     """Add a flag for each setting to an argparse parser or group."""
     for name, description in DESCRIPTIONS.items():
         bare = {"nargs": "?", "const": "true"} if name == "strict" else {}
@@ -86,46 +72,36 @@ def add_settings(parser: Any, prefix: str, action: Any = _Setting, default: Any 
         )
 
 
-def parsed(namespace: argparse.Namespace, prefix: str) -> dict[str, str]:
-    """The settings among what a parser made of `add_settings`' flags."""
+def parsed(namespace: argparse.Namespace, prefix: str, unknown: Sequence[str] = ()) -> dict[str, str]:
+    """Return the settings that a parser has found. Misspelt ones are included, for `settings.load` to point out."""
     values = {name: getattr(namespace, prefix.lstrip("-").replace("-", "_") + name, None) for name in DESCRIPTIONS}
-    return {name: value for name, value in values.items() if value is not None}
+    misspelt = {each.removeprefix(prefix).partition("=")[0]: "" for each in unknown if each.startswith(prefix)}
+    return misspelt | {name: value for name, value in values.items() if value is not None}
 
 
 def switch_in(arguments: Sequence[str]) -> bool:
-    """Whether a command line turns the plugin on. A word after the switch may be the script's own."""
-    wanted = False
-    for flag, attached, following in _flags(arguments):
-        if flag == SWITCH:
-            wanted = settings.as_boolean(following) is not False if attached is None else _switch_value(attached)
-    return wanted
+    """Return whether a script's command line turns the plugin on."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(SWITCH, nargs="?", const="true", default="false")
+    word = parser.parse_known_args(_in_hyphens(arguments))[0].use_tuned_kernels
+    is_the_scripts_own = word in arguments and word.lower() not in BOOLEANS  # it only happens to follow the switch
+    return is_the_scripts_own or boolean(word, f"flag {SWITCH}")
 
 
 def settings_in(arguments: Sequence[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for flag, attached, following in _flags(arguments):
-        if flag.startswith(FLAG_PREFIX):
-            name = flag.removeprefix(FLAG_PREFIX).replace("-", "_")
-            value = following if attached is None else attached
-            if value is None and name != "strict":
-                raise SettingsError(f"flag {flag} needs a value")
-            value = "true" if value is None else value
-            found[name] = f"{found[name]},{value}" if name in GLOBS and name in found else value
-    return found
+    """Return the settings on a script's command line."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    add_settings(parser, FLAG_PREFIX)
+    try:
+        namespace, unknown = parser.parse_known_args(_in_hyphens(arguments))
+    except argparse.ArgumentError as error:
+        raise SettingsError(f"flag {str(error.argument_name).partition('/')[0]} needs a value") from None
+    return parsed(namespace, FLAG_PREFIX, unknown)
 
 
-def _flags(arguments: Sequence[str]) -> Iterator[tuple[str, str | None, str | None]]:
-    """Each argument in hyphens, what follows its `=`, and the next argument unless that is a flag."""
-    for argument, following in zip(arguments, [*arguments[1:], "--"], strict=False):
-        flag, equals, attached = argument.partition("=")
-        yield flag.replace("_", "-"), attached if equals else None, None if following.startswith("--") else following
-
-
-def _switch_value(text: str) -> bool:
-    value = settings.as_boolean(text)
-    if value is None:
-        raise SettingsError(f"flag {SWITCH} is {text!r}; it takes true, false or nothing")
-    return value
+def _in_hyphens(arguments: Sequence[str]) -> list[str]:
+    """Spell each flag with hyphens, and drop `--`, after which argparse would not look for ours."""
+    return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), each) for each in arguments if each != "--"]
 
 
 def _spellings(flag: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""What torch calls at the end of its own import, in every process: the way in for a script that nobody edits."""
+"""Torch calls this at the end of its own import, in every process. It turns the plugin on in an unedited script."""
 
 import os
 import sys

@@ -71,7 +71,7 @@ def test_a_process_that_runs_no_layer_is_silent_and_imports_no_framework(tmp_pat
 
 
 def test_a_bad_variable_stops_the_script_with_one_line():
-    done = run_python("import torch", status=1, TUNED_KERNELS=1, TUNED_KERNELS_ROOT="auto")
+    done = run_python("import torch", status=2, TUNED_KERNELS=1, TUNED_KERNELS_ROOT="auto")
     assert (
         done.stderr
         == "tuned-kernels: variable TUNED_KERNELS_ROOT is not a setting; the nearest is TUNED_KERNELS_ROUTE\n"

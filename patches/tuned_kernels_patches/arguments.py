@@ -44,7 +44,12 @@ def megatron_yaml(start_up: Callable[[], None], original: Function) -> Function:
     @functools.wraps(original)
     @exiting_on_error()
     def load_yaml(yaml_path: str) -> Any:
-        arguments, path = original(yaml_path), Path(yaml_path)
+        path, text = Path(yaml_path), ""
+        with contextlib.suppress(SettingsError):  # it may have no key of ours, and is then not ours to judge
+            text = files.read_text(path)
+        if settings.may_hold_block(text):
+            files.parse(text, path)  # first, since Megatron would write nested aliases out for ever
+        arguments = original(yaml_path)
         if any(map(settings.is_block_key, vars(arguments))):
             os.environ.update(settings.hand_down(files.parse(files.read_text(path), path), path, os.environ))
             start_up()
@@ -74,16 +79,17 @@ def accelerate_config(original: Function) -> Function:
     def load_config_from_file(config_file: str | None) -> Any:
         path = Path(config_file or sys.modules[original.__module__].default_config_file)
         text = files.read_text(path)
-        with contextlib.suppress(Exception):  # a file that it takes has no key of ours, and is not ours to judge
-            return original(config_file)
+        if not settings.may_hold_block(text):
+            with contextlib.suppress(Exception):  # a file that it takes has no key of ours, and is not ours to judge
+                return original(config_file)
         file = files.parse(text, path)
         os.environ.update(settings.hand_down(file, path, os.environ))
         with tempfile.NamedTemporaryFile("w", suffix=".yaml") as copy:
-            yaml.safe_dump({name: value for name, value in file.items() if not settings.is_block_key(name)}, copy)
-            copy.flush()
             try:
+                yaml.safe_dump({name: value for name, value in file.items() if not settings.is_block_key(name)}, copy)
+                copy.flush()
                 return original(copy.name)
-            except ValueError as error:
+            except Exception as error:
                 raise SettingsError(f"Accelerate refuses {path}: {str(error).replace(copy.name, str(path))}") from None
 
     return load_config_from_file

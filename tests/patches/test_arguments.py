@@ -81,7 +81,7 @@ def test_each_example_file_turns_the_plugin_on(path):
 def test_no_worker_starts_after_a_bad_key(tmp_path):
     (tmp_path / "accelerate.yaml").write_bytes(HEAD + b"tuned_kernels: {rout: auto}")
     (tmp_path / "train.py").write_text("print('started')")
-    done = run("accelerate", "launch", "--config_file", "accelerate.yaml", "train.py", cwd=tmp_path, status=1)
+    done = run("accelerate", "launch", "--config_file", "accelerate.yaml", "train.py", cwd=tmp_path, status=2)
     assert (done.stdout, done.stderr.splitlines()[-1]) == (
         "",
         "tuned-kernels: accelerate.yaml: key tuned_kernels.rout is not a setting; the nearest is tuned_kernels.route",

@@ -95,7 +95,9 @@ paths = st.text("ab $;'\"=é", min_size=1).map(lambda name: f"/{name}.json")
     )
 )
 def test_settings_survive_the_environment(chosen):
-    assert settings.load({}, {}, settings.as_variables(msgspec.structs.asdict(chosen))) == chosen
+    typed = msgspec.structs.asdict(chosen)
+    typed |= {name: typed[name].replace("$", "$$") for name in ("table", "report") if typed[name]}
+    assert settings.load({}, {}, settings.as_variables(typed)) == chosen
 
 
 def test_flags_are_found_among_a_scripts_own():

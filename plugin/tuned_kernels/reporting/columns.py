@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from tuned_kernels.settings.errors import printable
+
 
 def tabulate(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     """Return the rows in aligned columns, followed by an empty line. Without rows, return an empty text."""
@@ -9,8 +11,3 @@ def tabulate(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     return "\n".join(lines) + "\n\n" if cells[1:] else ""
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,8 +13,9 @@ from urllib.parse import quote, unquote
 import msgspec
 from msgspec import Meta
 
-from tuned_kernels.settings import files
+from tuned_kernels.settings import files, parsers, paths
 from tuned_kernels.settings.errors import SettingsError as SettingsError
+from tuned_kernels.settings.errors import shown
 
 SWITCH_VARIABLE = "TUNED_KERNELS"
 VARIABLE_PREFIX = "TUNED_KERNELS_"
@@ -22,12 +24,16 @@ NO_FILE = "none"
 GLOBS = ("include", "exclude")
 
 _HANDED_DOWN = "_TUNED_KERNELS_FROM_LAUNCHER"
+_PATHS = ("config", "table", "report")
+_LONGEST_NAME = 100
+_LONGEST_GLOBS = 8192  # bytes; they must fit into one variable of a worker's environment
+_BLOCK_KEY = re.compile(r"""^(?![ \t]*#).*tuned[-_]kernels["']?[ \t]*:""", re.MULTILINE)
 _DAY_S = 86400
 BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 class Settings(msgspec.Struct, frozen=True):
-    warmup_steps: Annotated[int, Meta(ge=1, description="steps before the freeze")] = 3
+    warmup_steps: Annotated[int, Meta(ge=1, le=2**63 - 1, description="steps before the freeze")] = 3
     route: Annotated[
         Literal["auto", "always"], Meta(description="auto, which leaves small calls to PyTorch, or always")
     ] = "auto"
@@ -75,7 +81,7 @@ def as_variables(flags: Mapping[str, Any]) -> dict[str, str]:
     """Return the variables that say the same as these flags to another process, whatever its working folder."""
     return {
         VARIABLE_PREFIX + name.upper(): ",".join(value) + "," if name in GLOBS else str(value)
-        for name, value in _checked(flags, "flag").items()
+        for name, value in _escaped(_checked(flags, "flag")).items()
     }
 
 
@@ -84,7 +90,7 @@ def hand_down(file: Mapping[str, Any], path: Path, environment: Mapping[str, str
     ours = {name.replace("-", "_"): value for name, value in file.items() if is_block_key(name)}
     if not isinstance(ours.get("tuned_kernels"), dict | None):
         raise SettingsError(
-            f"{path}: key tuned_kernels is {ours['tuned_kernels']!r}: it holds an indented block of settings, "
+            f"{path}: key tuned_kernels is {shown(ours['tuned_kernels'])}: it holds an indented block of settings, "
             "and the switch alone is use_tuned_kernels: true"
         )
     values = _checked(ours.get("tuned_kernels") or {}, f"{path}: key", lambda name: f"tuned_kernels.{name}")
@@ -92,7 +98,7 @@ def hand_down(file: Mapping[str, Any], path: Path, environment: Mapping[str, str
     if switch(environment) is False or not (wanted or switch(environment)):
         return {}
     # In one word: Accelerate's DeepSpeed launcher drops a variable that holds a space.
-    handed = {SWITCH_VARIABLE: "1", _HANDED_DOWN: quote(json.dumps(values | _variables(environment)))}
+    handed = {SWITCH_VARIABLE: "1", _HANDED_DOWN: quote(json.dumps(_escaped(values | _variables(environment))))}
     load({}, {}, {**environment, **handed})
     return handed
 
@@ -101,9 +107,15 @@ def is_block_key(name: str) -> bool:
     return name.replace("-", "_") in ("use_tuned_kernels", "tuned_kernels")
 
 
+def may_hold_block(text: str) -> bool:
+    """Return whether a framework's file seems to have a key of ours, without parsing it."""
+    return bool(_BLOCK_KEY.search(text))
+
+
 def boolean(value: Any, where: str, takes: str = "true or false") -> bool:
-    if (word := str(value).strip().lower()) not in BOOLEANS:
-        raise SettingsError(f"{where} is {value!r}; it takes {takes}")
+    word = value.strip().lower() if isinstance(value, str) else shown(value).lower()
+    if word not in BOOLEANS:
+        raise SettingsError(f"{where} is {shown(value)}; it takes {takes}")
     return BOOLEANS[word]
 
 
@@ -112,7 +124,7 @@ def _checked(
 ) -> dict[str, Any]:
     checked: dict[str, Any] = {}
     for written, value in values.items():
-        name = str(written).replace("-", "_")
+        name = str(written)[:_LONGEST_NAME].replace("-", "_")
         where = f"{source} {spell(name)}"
         if name not in known:
             (nearest,) = difflib.get_close_matches(name.removeprefix("tuned_kernels_"), known, n=1, cutoff=0)
@@ -121,8 +133,8 @@ def _checked(
             raise SettingsError(f"{where} is given twice")
         try:
             checked[name] = _convert(name, value)
-        except msgspec.ValidationError as error:
-            raise SettingsError(f"{where} is {value!r}: {error} ({DESCRIPTIONS[name]})") from None
+        except (msgspec.ValidationError, ValueError, TypeError, RuntimeError, OSError) as error:
+            raise SettingsError(f"{where} is {shown(value)}: {error} ({DESCRIPTIONS[name]})") from None
     return checked
 
 
@@ -136,13 +148,18 @@ def _convert(name: str, value: Any) -> Any:
         elif name in GLOBS:
             value = [glob.strip() for glob in value.split(",") if glob.strip()]
     value = msgspec.convert(value, _TYPES.get(name, str | None), strict=False)
-    if name in ("config", "table", "report") and value is not None:
-        if not value:
-            raise msgspec.ValidationError("Expected a path")
+    if name in GLOBS and (len(",".join(value).encode()) > _LONGEST_GLOBS or not "".join(value).isprintable()):
+        raise ValueError(f"the globs must be printable, and take at most {_LONGEST_GLOBS} bytes")
+    if name in _PATHS and value is not None:
         if value.lower() == NO_FILE:
             return NO_FILE if name == "table" else None
-        return os.path.abspath(os.path.expanduser(value))  # the script may change its folder later
+        return paths.expand(value)
     return value
+
+
+def _escaped(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Another process checks these values again, and must not expand a path twice."""
+    return {name: paths.escape(value) if name in _PATHS and value else value for name, value in values.items()}
 
 
 def _variables(environment: Mapping[str, str]) -> dict[str, Any]:
@@ -155,6 +172,6 @@ def _variables(environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _own_file(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() not in files.PARSERS:
+    if path.suffix.lower() not in parsers.BY_SUFFIX:
         raise SettingsError(f"settings file {path} must end in .yaml, .yml, .json or .toml")
     return _checked(files.parse(files.read_text(path), path), f"{path}: key", known=_TYPES)

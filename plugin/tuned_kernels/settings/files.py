@@ -1,60 +1,37 @@
 """Read the small files that people type, and write files that no reader meets half done."""
 
 import contextlib
-import json
 import os
 import shutil
-import tomllib
 import uuid
-from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from tuned_kernels.settings import parsers
 from tuned_kernels.settings.errors import SettingsError
 
 
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > 2**20:
+        if path.stat().st_size > parsers.LARGEST_FILE:
             raise ValueError("it is over 1 MiB")
+        if not path.is_file():  # a pipe or a device may never end
+            raise ValueError("it is not a regular file")
         return path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise SettingsError(f"settings file {path} cannot be read: {error}") from None
 
 
 def parse(text: str, path: Path) -> dict[str, Any]:
-    """Parse TOML or JSON if the suffix says so, and else YAML. A key that is given twice is an error."""
+    """Parse TOML or JSON if the suffix says so, and else YAML."""
     try:
-        values = PARSERS.get(path.suffix.lower(), PARSERS[".yaml"])(text)
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise SettingsError(f"settings file {path} cannot be read: {error}") from None
+        values = parsers.BY_SUFFIX.get(path.suffix.lower(), parsers.BY_SUFFIX[".yaml"])(text)
+    except Exception as error:  # PyYAML lets KeyError and others out, as for `!!bool maybe`
+        cause = f"a tagged value is not valid ({error})" if isinstance(error, LookupError | AttributeError) else error
+        raise SettingsError(f"settings file {path} cannot be read: {cause}") from None
     if not isinstance(values, dict | None):
         raise SettingsError(f"settings file {path} must map names to values, and holds a {type(values).__name__}")
     return {str(name): value for name, value in (values or {}).items()}
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _unique([(str(key.value), None) for key, _ in node.value])
-        return super().construct_mapping(node, deep)
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The parsers would let the last of two values win in silence. Hyphens and underscores spell the same key."""
-    for name, count in Counter(name.replace("-", "_") for name, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"{name} is given twice")
-    return dict(pairs)
-
-
-PARSERS: dict[str, Callable[[str], Any]] = {
-    **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _UniqueKeyLoader)),
-    ".json": lambda text: json.loads(text, object_pairs_hook=_unique),
-    ".toml": tomllib.loads,
-}
 
 
 def check_place(name: str, path: Path, is_folder: bool) -> None:

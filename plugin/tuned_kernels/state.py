@@ -23,6 +23,15 @@ class Routing:
     batch_invariant: bool = False  # a framework promises that a row's result does not depend on its batch
 
 
+@dataclass(slots=True)
+class Edits:
+    """What `dispatch.in_place` has learnt of the tensors that one patch saves for backward."""
+
+    places: set[int] = field(default_factory=set)  # of the operands that the job edits in place
+    widths: set[int] = field(default_factory=set)  # of all operands, by which an error is traced to the patch
+    copying: bool = True  # false once a call after the freeze has found nothing to copy
+
+
 class State:
     def __init__(self, settings: Settings, routing: Routing) -> None:
         self.routing = routing
@@ -30,9 +39,7 @@ class State:
         self.tuner = Tuner(settings, self.journal)
         self.foreign = ForeignTunings(self.tuner)
         self.freeze: Freeze | None = None  # the latest
-        # By patch, for `dispatch.in_place`: the places of the operands that the job edits, and the widths of all.
-        self.edited: defaultdict[str, set[int]] = defaultdict(set)
-        self.saved_widths: defaultdict[str, set[int]] = defaultdict(set)
+        self.edits: defaultdict[str, Edits] = defaultdict(Edits)  # by patch
         self.on_change: set[Callable[[], None]] = set()  # each call site that has bound a call adds its `forget`
 
     @property

@@ -89,9 +89,9 @@ def test_the_raw_stream_is_the_current_one():
 
 def test_a_flat_buffer_is_what_torch_empty_gives():
     place = torch.empty(0, device=DEVICE).device
-    allocate = torch_internals.flat_allocator(place)
-    buffer = allocate(5, torch.bfloat16)
+    allocate = torch_internals.allocator(place)
+    buffer = allocate((5,), (1,), torch.bfloat16)
     assert (type(buffer), buffer.shape, buffer.dtype, buffer.device) == (torch.Tensor, (5,), torch.bfloat16, place)
     assert callable(torch._C._dynamo.guards._empty_strided_cuda)
     with pytest.raises(torch.OutOfMemoryError if buffer.is_cuda else RuntimeError):
-        allocate(2**50, torch.float32)
+        allocate((2**50,), (1,), torch.float32)

@@ -1,7 +1,9 @@
 """Stand in for a forward or a function, on the calls that a probe has shown to be one of a family's formulas."""
 
 import functools
+import inspect
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +22,6 @@ Function = Callable[..., Any]
 
 _MOST_PROBES = 256  # for one class, against an argument or attribute that changes at every call
 _ABSENT = object()
-_ALL_ABSENT = itertools.repeat(_ABSENT)
 _NO_LAYER = torch.nn.Module()
 
 
@@ -72,9 +73,11 @@ class _Recogniser:
         self._name = (owner or original).__name__
         self._site = CallSite(pattern.op, self._bind, pattern.fixed_dims, takes_dtensors=True)
         self._code = reading.read(original, owner)
-        self._held: tuple[str, ...] = ()  # the attributes that have been tensors, which are operands
-        self._flags: tuple[str, ...] = ()  # the others, which are constants
-        self._surveyed, self._probes = False, 0
+        self._held: list[str] = []  # the attributes that have been tensors, which are operands
+        self._flags: list[str] = []  # those that are constants
+        self._paths = ["__class__"]  # from a layer to its flags, and then to the code of its methods and properties
+        self._read_flags = self._read_outside = operator.attrgetter("__class__")
+        self._asks, self._surveyed, self._probes = False, False, 0
 
     def accepted(self) -> "_Recogniser":
         if self._code.refusal:
@@ -83,48 +86,59 @@ class _Recogniser:
 
     def call(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result; or None, counted with its reason, if the stock code must run."""
-        if not (code := self._code).is_current():  # a method, a global or an attribute of the class has been replaced
-            earlier, code = code, reading.read(self._original, self._owner)
-            if not code.reads_as(earlier):
-                self._site.forget()
-            self._code = code
-        if code.refusal:
-            return leave_to_torch(self._pattern.op, f"{self._name}: {code.refusal}")
-        if len(args) == 1 and not kwargs:
-            arguments, operands = None, [*args]
-        else:
+        arguments, operands = None, args
+        if kwargs or len(args) != 1:
             values = (*args, *kwargs.values())
             arguments = (tuple([Tensor if isinstance(each, Tensor) else each for each in values]), *kwargs)
-            operands = [each for each in values if isinstance(each, Tensor)] or [None]
-        own = layer.__dict__
-        parameters = own["_parameters"]
-        for name in self._held:  # a look-up that ends in `Module.__getattr__` takes as long as the whole guard
-            operands.append(parameters[name] if name in parameters and name not in own else getattr(layer, name, None))
-        constants = (arguments, code.asks and _attribute_names(layer), *map(own.get, self._flags, _ALL_ABSENT))
+            operands = tuple([each for each in values if isinstance(each, Tensor)]) or (None,)
+        for name in self._held:
+            operands += (getattr(layer, name, None),)
         try:
-            return self._site.call(constants, *operands)
+            flags, outside = self._read_flags(layer), self._read_outside(self._code.holders)
+        except AttributeError:
+            flags = tuple([_follow(layer, path) for path in self._paths])
+            outside = tuple([_follow(self._code.holders, path) for path in self._code.paths])
+        try:
+            return self._site.call((arguments, flags, outside, self._asks and _attribute_names(layer)), *operands)
         except _NotSurveyed:
             self._survey(layer)
             return self.call(layer, args, kwargs)
 
     def _survey(self, layer: Any) -> None:
-        own, present = vars(layer), _attribute_names(layer)
-        known = {*present, *self._flags, *self._held, *(set(dir(self._owner)) - set(dir(torch.nn.Module)))}
-        names = [name for name in self._code.attributes if name in known]
-        # A parameter that is None here may be a tensor in another instance.
-        tensors = {*self._held, *(name for name in present if name not in own or isinstance(own[name], Tensor))}
-        held, flags = (tuple(name for name in names if (name in tensors) is side) for side in (True, False))
-        if (held, flags) != (self._held, self._flags):
+        """Read the code again, as a script may have replaced a part of it, and widen the guard to this layer."""
+        code, own, present = reading.read(self._original, self._owner), vars(layer), _attribute_names(layer)
+        inherited = set(dir(self._owner)) - set(dir(torch.nn.Module))
+        held, flags, behaviours = [], [], ["__class__"]
+        for name in sorted(code.attributes & {*present, *self._flags, *self._held, *inherited}):
+            shared = inspect.getattr_static(self._owner, name, None) if name in inherited else None
+            if inspect.isdatadescriptor(shared):  # such as a parametrized weight, which must be computed only once
+                behaviours.append(f"__class__.{name}")
+            elif inspect.isfunction(shared) or isinstance(shared, classmethod):
+                behaviours.append(f"{name}.__func__")
+                code.refusal = f"an instance has a {name} of its own" if name in own else code.refusal
+            elif name in self._held or isinstance(own.get(name), Tensor) or (name in present and name not in own):
+                held.append(name)  # a parameter that is None here may be a tensor in another instance
+            else:
+                flags.append(name)
+        if (held, flags + behaviours, code.paths) != (self._held, self._paths, self._code.paths):
             self._site.forget()
-        self._held, self._flags, self._surveyed = held, flags, True
+        self._code, self._held, self._flags, self._paths, self._surveyed = code, held, flags, flags + behaviours, True
+        self._read_flags, self._read_outside = operator.attrgetter(*self._paths), operator.attrgetter(*code.paths)
+        self._asks = not code.attributes.isdisjoint(reading.ASKING_FOR_ATTRIBUTES)
 
     def _bind(self, constants: Any, *given: Tensor | None) -> Bound | str:
         if not self._surveyed:
             raise _NotSurveyed
         self._surveyed = False
-        arguments, present, *flags = constants
+        if self._code.refusal:
+            return f"{self._name}: {self._code.refusal}"
+        arguments, flags, _, present = constants
         attributes = {name: None for name in self._held if not present or name in present}
-        attributes |= {name: value for name, value in zip(self._flags, flags, strict=True) if value is not _ABSENT}
+        for name, value in zip(self._flags, flags if self._flags else (), strict=False):
+            if value is not _ABSENT and value is not getattr(
+                self._owner, name, _ABSENT
+            ):  # the class's were read as code
+                attributes[name] = value
         names = [*map(argument, range(len(given) - len(self._held))), *self._held]
         operands = dict(zip(names, given, strict=True))
         try:
@@ -143,14 +157,13 @@ class _Recogniser:
             raise Declined(reason)
         if not all(each is Tensor or reading.is_constant(each) for each in values):
             raise Declined("it is called with arguments that none of our formulas has")
-        for name in self._held:
-            if hasattr(self._owner, name):  # as a parametrization's is, which must be computed only once
-                raise Declined(f"its {name} is a property of its class")
         for name, value in attributes.items():
             if not reading.is_constant(value):
                 raise Declined(f"it reads {name}, which is a {type(value).__name__}")
         if not all(each.is_floating_point() for each in tensors.values()):
             raise Declined("it reads a tensor that is not floating-point")
+        if first.is_cuda and torch.is_autocast_enabled() and torch.cuda.is_current_stream_capturing():
+            raise ValueError("a first call under autocast needs the GPU for its probe, and a graph is being captured")
         self._probes += 1
         if self._probes > _MOST_PROBES:
             raise Declined("its arguments or attributes keep changing")
@@ -172,3 +185,9 @@ class _Recogniser:
 
 def _attribute_names(layer: Any) -> tuple[str, ...]:
     return (*vars(layer), *layer._parameters, *layer._buffers, *layer._modules)
+
+
+def _follow(holder: Any, path: str) -> Any:
+    """What a dotted path leads to or, if it ends early, the last thing on it."""
+    first, *rest = path.split(".")
+    return functools.reduce(lambda each, name: getattr(each, name, each), rest, getattr(holder, first, _ABSENT))

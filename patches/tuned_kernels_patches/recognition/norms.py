@@ -72,30 +72,18 @@ class NormPattern:
         given: list[Any] = [name and operands[name] for name in roles]
         if given[3] is not None and given[3].shape != given[0].shape:
             raise ValueError("its gate does not have the shape of its input")  # the next call's may
-        norm = call.bind(formula._replace(out_dtype=match.dtypes[0]), *given)
-        if isinstance(norm, str):
+        norm = call.bind(formula._replace(out_dtype=match.dtypes[0]), *given, keeps_order=match.keeps_order)
+        if isinstance(norm, str) or list(operands) == list(roles[: len(operands)]):
             return norm
-        places = [name and list(operands).index(name) for name in roles]
-        in_order = list(operands) == list(roles[: len(operands)])
+        places = [name and list(operands).index(name) for name in roles[1:]]
 
-        def bound(*tensors: Any) -> Any:
-            if in_order and tensors[0].is_contiguous():
-                return norm(*tensors)
-            x = tensors[0]
-            weight, bias, gate = (None if place is None else tensors[place] for place in places[1:])
-            if gate is not None and gate.shape != x.shape:
+        def in_our_order(*tensors: Any) -> Any:
+            weight, bias, gate = (None if place is None else tensors[place] for place in places)
+            if gate is not None and gate.shape != tensors[0].shape:
                 return leave_to_torch(formula.op, "its gate does not have the shape of its input")
-            if not match.keeps_order or type(x) is not Tensor or x.is_contiguous() or 0 in x.stride():
-                return norm(x, weight, bias, gate)
-            if x.stride(-1) != 1 and x.stride(-1) > min(x.stride()):
-                return leave_to_torch(
-                    formula.op, "the input's last dimension is not innermost, and the output must be alike"
-                )
-            order = [*sorted(range(x.ndim - 1), key=x.stride, reverse=True), x.ndim - 1]
-            y = norm(x.permute(order), weight, bias, None if gate is None else gate.permute(order))
-            return None if y is None else y.permute([order.index(axis) for axis in range(x.ndim)])
+            return norm(tensors[0], weight, bias, gate)
 
-        return bound
+        return in_our_order
 
 
 NORMS = NormPattern()

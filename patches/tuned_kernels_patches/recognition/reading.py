@@ -3,17 +3,15 @@
 import builtins
 import dis
 import inspect
-import itertools
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from collections.abc import Hashable, Iterator
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from tuned_kernels.patching.registry import Declined
 
-_ALL_NONE = itertools.repeat(None)
-_ASKING_FOR_ATTRIBUTES = frozenset({"getattr", "hasattr", "AttributeError", "__dict__", "__getattr__"})
+ASKING_FOR_ATTRIBUTES = frozenset({"getattr", "hasattr", "AttributeError", "__dict__", "__getattr__"})
 _PURE_BUILTINS = (abs, bool, float, getattr, hasattr, int, isinstance, len, list, max, min, tuple)
 _REFUSED_NAMES = {
     "distributed": "communicates",
@@ -37,34 +35,30 @@ def is_constant(value: Any) -> bool:
 
 
 class Code:
-    """What `read` has found. It holds for as long as `is_current` says so."""
+    """What `read` has found."""
 
     def __init__(self) -> None:
-        self.attributes: tuple[str, ...] = ()  # the names that the code may read of its layer
-        self.asks = False  # whether it can tell that its layer lacks an attribute
+        self.attributes: set[str] = set()  # the names that the code may read of its layer
         self.refusal = ""  # why it cannot be probed
-        self.used: list[Any] = []  # each function, global and attribute of the class that it uses
-        self._holders: list[Any] = []
-        self._names: list[str] = []
-        self._values: list[Any] = []
+        self.holders = SimpleNamespace()  # the globals, modules and cells in which it looks names up
+        self.paths = ["__class__"]  # from `holders` to each such name, for `attrgetter`, which needs at least one
 
     def get(self, holder: Any, name: str) -> Any:
-        """An attribute that the result depends on, or None. A class's `__dict__` covers all that it defines."""
-        value = getattr(holder, name, None)
-        if (id(holder), name) not in zip(map(id, self._holders), self._names, strict=True):
-            self._holders.append(holder)
-            self._names.append(name)
-            self._values.append(dict(value) if isinstance(value, MappingProxyType) else value)
+        """A value that the code uses, and that a script may replace. None if there is none."""
+        value, alias = (
+            getattr(holder, name, None),
+            f"holder_{id(vars(holder) if isinstance(holder, _Globals) else holder)}",
+        )
+        is_fixed = holder is torch and isinstance(value, torch.dtype)
+        if (
+            hasattr(holder, name)
+            and isinstance(value, Hashable)
+            and not is_fixed
+            and f"{alias}.{name}" not in self.paths
+        ):
+            setattr(self.holders, alias, holder)
+            self.paths.append(f"{alias}.{name}")
         return value
-
-    def is_current(self) -> bool:
-        try:
-            return list(map(getattr, self._holders, self._names, _ALL_NONE)) == self._values
-        except (RuntimeError, ValueError):  # a new value is a tensor or an array, which is neither equal nor unequal
-            return False
-
-    def reads_as(self, other: "Code") -> bool:
-        return list(map(id, self.used)) == list(map(id, other.used))
 
 
 class _Globals:
@@ -76,32 +70,25 @@ class _Globals:
 
 def read(function: Any, owner: type | None) -> Code:
     """Read a function, its helpers, and the methods of `owner` that it calls."""
-    code, names, waiting, seen = Code(), set[str](), [function], set()
-    if owner and owner.__getattr__ is not torch.nn.Module.__getattr__:  # type: ignore[attr-defined]
-        code.refusal = "it looks its attributes up in a way of its own"
-    for base in owner.__mro__ if owner else ():
-        if base not in torch.nn.Module.__mro__:
-            code.get(base, "__dict__")
+    code, waiting, seen = Code(), [function], set()
     try:
         while waiting:
             if id(function := waiting.pop()) not in seen:
                 seen.add(id(function))
-                waiting += _read_function(function, code, names) + _methods(owner, names, code)
+                waiting += _read_function(function, code) + _methods(owner, code.attributes)
     except Declined as declined:
         code.refusal = str(declined)
-    code.attributes, code.asks = tuple(sorted(names)), not names.isdisjoint(_ASKING_FOR_ATTRIBUTES)
     return code
 
 
-def _read_function(function: Any, code: Code, names: set[str]) -> list[Any]:
+def _read_function(function: Any, code: Code) -> list[Any]:
     """Add the names that it may read as attributes, and return what it uses that must be read in turn."""
     if not callable(function):
         raise Declined(f"it uses a {type(function).__name__}, which is not plain PyTorch")
     if not isinstance(function, FunctionType) or _home(function) == "torch":
         raise Declined("it is compiled, or wrapped by another library")
-    code.used += [code.get(function, "__code__"), code.get(function, "__defaults__")]
+    names = code.attributes
     outside = [code.get(cell, "cell_contents") for cell in function.__closure__ or ()]
-    namespace = _Globals(function)
     for each in _codes(function.__code__):
         for name in sorted(_REFUSED_NAMES.keys() & each.co_names):
             raise Declined(f"it {_REFUSED_NAMES[name]}")
@@ -113,14 +100,13 @@ def _read_function(function: Any, code: Code, names: set[str]) -> list[Any]:
                 raise Declined(f"it {_REFUSED_INSTRUCTIONS[step]}")
             loads_attribute = step in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
             if step == "LOAD_GLOBAL" or (loads_attribute and module):
-                outside.append(_look_up(module if loads_attribute else namespace, name, code))
+                outside.append(_look_up(module if loads_attribute else _Globals(function), name, code))
                 module = outside[-1] if isinstance(outside[-1], ModuleType) else None
-                names.update(_ASKING_FOR_ATTRIBUTES & {name})
+                names.update(ASKING_FOR_ATTRIBUTES & {name})
             elif step != "EXTENDED_ARG":
                 module = None
                 # A handler may catch an AttributeError without naming it.
                 names.update([name] if loads_attribute else ["AttributeError"] if step == "PUSH_EXC_INFO" else [])
-    code.used += outside
     if any(map(_is_distributed, outside)):
         raise Declined("it communicates")
     return [value for value in outside if not _is_harmless(value)]
@@ -133,7 +119,7 @@ def _look_up(holder: Any, name: str, code: Code) -> Any:
     if any(value is each for each in _PURE_BUILTINS):
         return None
     if holder is torch.nn.functional and hasattr(torch, name):  # such a function calls the operator of its name
-        code.used.append(_look_up(torch, name, code))
+        _look_up(torch, name, code)
     if not (_is_harmless(value) or (isinstance(value, FunctionType) and not isinstance(holder, ModuleType))):
         raise Declined(f"it uses {name}, which is not plain PyTorch")
     return value
@@ -167,9 +153,8 @@ def _home(function: FunctionType) -> str:
     return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
-def _methods(owner: type | None, names: set[str], code: Code) -> list[Any]:
+def _methods(owner: type | None, names: set[str]) -> list[Any]:
     values = [inspect.getattr_static(owner, name, None) for name in sorted(names - set(dir(torch.nn.Module))) if owner]
-    code.used += values
     return [getattr(each, "__func__", None) or getattr(each, "fget", each) for each in values if not is_constant(each)]
 
 

@@ -1,5 +1,6 @@
 """A guard says whether the tensors of a call are like those of an earlier one, whatever their token count."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -19,34 +20,27 @@ def guard_for(operands: Sequence[Tensor | None], fixed_dims: Sequence[int]) -> G
     further operands. The guard also fails under another autocast, a transform or a tracer, and for a negated view.
     """
     counts = itertools.chain(fixed_dims, itertools.repeat(fixed_dims[-1]))
-    present = {place: (each, count) for place, (each, count) in enumerate(zip(operands, counts)) if each is not None}  # noqa: B905
-    if len({id(each) for each, _ in present.values()}) == len(present):
-        checks = [(list(present), torch_internals.tensor_guard(list(present.values())))]
-    else:  # torch's guard fails if it is given one tensor twice
-        checks = [([place], torch_internals.tensor_guard([each])) for place, each in present.items()]
-    kind = next(iter(present.values()))[0].device.type
-    autocast = _autocast_dtype(kind) if torch_internals.any_autocast() else None
-    if len(checks) == 1 and len(present) == len(operands) and not autocast:
-        return checks[0][1]
-
-    absent = [place for place in range(len(operands)) if place not in present]
-    picks = [(_picker(places), check) for places, check in checks]
+    sized = zip(operands, counts, strict=False)
+    present = {place: (each, count) for place, (each, count) in enumerate(sized) if each is not None}
+    check = torch_internals.tensor_guard(list(present.values()))
+    if len({id(each) for each, _ in present.values()}) < len(present):  # torch's guard fails on one tensor given twice
+        check = functools.partial(_each, [torch_internals.tensor_guard([each]) for each in present.values()])
+    if torch_internals.any_autocast():
+        kind = "cuda" if any(each.is_cuda for each, _ in present.values()) else "cpu"
+        check = functools.partial(_under_autocast, check, kind, torch.get_autocast_dtype(kind))
+    if len(present) == len(operands):
+        return check
+    given_here = [each is not None for each in operands]
 
     def guard(*given: Tensor | None) -> bool:
-        for place in absent:
-            if given[place] is not None:
-                return False
-        for pick, check in picks:
-            if not check(*pick(given)):
-                return False
-        return not autocast or autocast is _autocast_dtype(kind)
+        return [each is not None for each in given] == given_here and check(*itertools.compress(given, given_here))
 
     return guard
 
 
-def _picker(places: list[int]) -> Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]:
-    return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1))
+def _each(checks: Sequence[Guard], *tensors: Tensor) -> bool:
+    return all(map(operator.call, checks, tensors))
 
 
-def _autocast_dtype(device_type: str) -> torch.dtype:
-    return torch.get_autocast_dtype("cuda" if device_type == "cuda" else "cpu")
+def _under_autocast(check: Guard, kind: str, dtype: torch.dtype, *tensors: Tensor) -> bool:
+    return check(*tensors) and torch.get_autocast_dtype(kind) is dtype

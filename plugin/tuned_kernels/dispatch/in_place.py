@@ -13,17 +13,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.dispatch.site import Bound
 from tuned_kernels.runtime.modes import saved_tensor_hooks
 from tuned_kernels.runtime.torch_internals import watch_writes
 from tuned_kernels.state import current
 
-_AUTOGRAD_ERROR = re.compile(r"modified by an inplace operation: \[[\w.]+ \[(?:\d+, )*(\d+)\]\]")
+_MODIFIED = "modified by an inplace operation"
+_AUTOGRAD_ERROR = re.compile(_MODIFIED + r": \[[\w.]+ \[(?:\d+, )*(\d+)\]\]")
+
+
+class Watched:
+    """A bound call whose operands are copied or watched where that is needed."""
+
+    def __init__(self, patch: str, bound: Callable[..., Any], saved_by_stock: Collection[int]) -> None:
+        self.bound, self.edits = bound, current().edits[patch]
+        self._patch, self._saved_by_stock, self._tuner = patch, saved_by_stock, current().tuner
+
+    def __call__(self, *operands: Tensor | None) -> Any:
+        """A call site skips this, and goes straight to `bound`, unless `edits.copying` or there is a hook."""
+        edits, frozen, hooks = self.edits, self._tuner.frozen, saved_tensor_hooks(False)
+        edits.copying = not frozen or bool(edits.places)
+        given, watched = list(operands), {}
+        for place, each in enumerate(operands):
+            if each is None or (place in self._saved_by_stock and each.is_contiguous()):
+                continue
+            if not frozen or place in edits.places:
+                given[place] = each.clone()
+            # Autograd sees no edit under a saved-tensor hook. There, a weight is the concern of the hook's owner.
+            if place not in edits.places and (not frozen or (hooks and each.ndim > 1)):
+                watched[place] = watch_writes(each)
+        result = self.bound(*given)
+        if watched and result is not None:
+            node = (result[0] if isinstance(result, tuple) else result).grad_fn
+            node.register_prehook(functools.partial(self._check, watched, not frozen))
+        return result
+
+    def _check(self, watched: dict[int, Callable[[], bool]], copied: bool, _: Any) -> None:
+        if written := [place for place, was_written in watched.items() if was_written()]:
+            self.edits.places.update(written)
+            self.edits.copying = True
+            if not copied:
+                raise RuntimeError(f"a tensor that backward needs was {_MODIFIED}. {_advice([self._patch])}")
 
 
 def allowing_edits(
-    patch: str, bound: Bound, operands: Sequence[Tensor | None], saved_by_stock: Collection[int] = ()
-) -> Bound:
+    patch: str, bound: Callable[..., Any], operands: Sequence[Tensor | None], saved_by_stock: Collection[int] = ()
+) -> Callable[..., Any]:
     """Wrap the bound call of a patch, for calls like the one with these operands.
 
     `saved_by_stock` has the places of the operands that nobody may edit anyway, if they are contiguous.
@@ -31,43 +65,11 @@ def allowing_edits(
     present = {place: each for place, each in enumerate(operands) if each is not None}
     if not (torch.is_grad_enabled() and any(each.requires_grad for each in present.values())):
         return bound
-    state = current()
-    tuner, edited = state.tuner, state.edited[patch]
-    state.saved_widths[patch].update(each.shape[-1] for each in present.values() if each.ndim)
-    edited.update(place for place, each in present.items() if each.is_inference())  # which autograd cannot save
-
-    def call(*given: Tensor | None) -> Any:
-        if tuner.frozen and not edited and not saved_tensor_hooks(False):
-            return bound(*given)
-        exposed = {
-            place: each
-            for place, each in enumerate(given)
-            if each is not None and not (place in saved_by_stock and each.is_contiguous() and not each.is_inference())
-        }
-        copied = {place: each.clone() for place, each in exposed.items() if not tuner.frozen or place in edited}
-        # Autograd sees no edit under a saved-tensor hook. There, weights are the hook's or the checkpoint's concern.
-        watched = {
-            place: watch_writes(each)
-            for place, each in exposed.items()
-            if place not in edited and (place in copied or (saved_tensor_hooks(False) and each.ndim > 1))
-        }
-        result = bound(*(copied.get(place, each) for place, each in enumerate(given)))
-        if watched and result is not None:
-            check = functools.partial(_check, patch, edited, watched, set(copied))
-            (result[0] if isinstance(result, tuple) else result).grad_fn.register_prehook(check)
-        return result
-
-    return call
-
-
-def _check(patch: str, edited: set[int], watched: dict[int, Callable[[], bool]], copied: set[int], _: Any) -> None:
-    for place, was_written in watched.items():
-        if was_written():
-            edited.add(place)
-            if place not in copied:
-                raise RuntimeError(
-                    f"a tensor that backward needs was modified by an inplace operation. {_advice([patch])}"
-                )
+    edits = current().edits[patch]
+    edits.widths.update(each.shape[-1] for each in present.values() if each.ndim)
+    edits.places.update(place for place, each in present.items() if each.is_inference())  # autograd cannot save these
+    edits.copying = True
+    return Watched(patch, bound, saved_by_stock)
 
 
 def naming_patches(run_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,7 +82,7 @@ def naming_patches(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         except RuntimeError as error:
             state, found = current(), _AUTOGRAD_ERROR.search(str(error))
             if found and state.tuner.frozen:
-                patches = [patch for patch, widths in state.saved_widths.items() if int(found[1]) in widths]
+                patches = [patch for patch, edits in state.edits.items() if int(found[1]) in edits.widths]
                 error.args = (f"{error}\n{_advice(patches)}",) if patches else error.args
             raise
 

@@ -9,12 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.dispatch import dtensor, fallback
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.guard import Guard, guard_for
-from tuned_kernels.runtime.modes import any_mode, interception
+from tuned_kernels.dispatch.in_place import Watched
+from tuned_kernels.runtime.modes import (
+    any_mode,
+    dispatch_modes,
+    function_modes,
+    intercepted,
+    interception,
+    saved_tensor_hooks,
+)
 from tuned_kernels.runtime.torch_internals import arrived, is_in_flight
 from tuned_kernels.state import current
 from tuned_kernels.tuning.tuner import Slot
@@ -37,7 +46,8 @@ class CallSite:
         self, op: str, bind: Callable[..., Bound | str], fixed_dims: Sequence[int] = (1,), takes_dtensors: bool = False
     ) -> None:
         self._op, self._bind, self._fixed_dims, self._takes_dtensors = op, bind, fixed_dims, takes_dtensors
-        self._bound: dict[Hashable, list[tuple[Guard, Bound]]] = {}
+        # By grad mode and by constants: a guard, its bound call, and that call's wrapper if it allows in-place edits.
+        self._bound: tuple[dict[Hashable, list[tuple[Guard, Bound, Watched | None]]], ...] = ({}, {})
 
     def call(self, constants: Hashable, *operands: Any) -> Any:
         """The result; or None, counted with its reason, if the caller must compute it or reject the call.
@@ -46,19 +56,24 @@ class CallSite:
         """
         if is_dynamo_compiling():
             return leave_to_torch(self._op, fallback.COMPILED)
-        if any_mode() and (reason := interception()):
+        # This is `any_mode()`, written out to save its frame.
+        if (function_modes() or dispatch_modes() or intercepted or forward_ad._current_level >= 0) and (
+            reason := interception()
+        ):
             return leave_to_torch(self._op, reason)
         try:
-            known = self._bound[constants, is_grad_enabled()]
+            known = self._bound[is_grad_enabled()][constants]
         except (KeyError, TypeError):
             known = []
-        for guard, bound in known:
+        for guard, bound, watched in known:
             if guard(*operands):
+                if watched and (watched.edits.copying or saved_tensor_hooks(False)):
+                    return watched(*operands)
                 return bound(*operands)
         return self._call_new(constants, operands)
 
     def forget(self) -> None:
-        self._bound.clear()
+        self._bound = ({}, {})
 
     def _call_new(self, constants: Hashable, operands: Sequence[Any]) -> Any:
         if any(map(is_in_flight, operands)):
@@ -73,12 +88,11 @@ class CallSite:
             return leave_to_torch(self._op, str(error))
         op = self._op
         bound = (lambda *_: leave_to_torch(op, decided)) if isinstance(decided, str) else decided
-        if sum(map(len, list(self._bound.values()))) >= _MOST_BOUND:
+        if sum(map(len, list(self._bound[is_grad_enabled()].values()))) >= _MOST_BOUND:
             self.forget()
         current().on_change.add(self.forget)
-        self._bound.setdefault((constants, is_grad_enabled()), []).append(
-            (guard_for(operands, self._fixed_dims), bound)
-        )
+        calls = (bound.bound, bound) if isinstance(bound, Watched) else (bound, None)
+        self._bound[is_grad_enabled()].setdefault(constants, []).append((guard_for(operands, self._fixed_dims), *calls))
         return bound(*operands)
 
 

@@ -18,6 +18,7 @@ from tuned_kernels.runtime.device import Device
 from tuned_kernels.runtime.layout import LAYOUT_FIELDS
 
 # launch(grid_x, grid_y, tensors, *scalars). A tensor that the spec does not use may be None.
+# Its device must be the current one, which `Slot.runner` sees to.
 Launch = Callable[..., None]
 
 _POINTERS = {"float32": "*fp32", "bfloat16": "*bf16", "float16": "*fp16", "int32": "*i32", "int64": "*i64"}
@@ -96,23 +97,18 @@ def launch_route(device: Device) -> str:
 def _direct(compiled: Any, device: Device) -> Launch:
     run, fixed = triton_internals.direct_launch(compiled)
     index = device.place.index
-    current_device, current_stream = torch_internals.cuda_accessors()
+    _, current_stream = torch_internals.cuda_accessors()
 
     def launch(grid_x: int, grid_y: int, tensors: Sequence[torch.Tensor | None], *scalars: Any) -> None:
-        if current_device() != index:
-            with torch.cuda.device(index):
-                launch(grid_x, grid_y, tensors, *scalars)
-            return
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         run(grid_x, grid_y, 1, current_stream(index), *fixed, *addresses, *scalars, None)
 
     return launch
 
 
-def _public(compiled: Any, device: Device) -> Launch:
+def _public(compiled: Any, _: Device) -> Launch:
     def launch(grid_x: int, grid_y: int, tensors: Sequence[torch.Tensor | None], *scalars: Any) -> None:
-        with torch.cuda.device(device.place):
-            compiled[grid_x, grid_y, 1](*tensors, *scalars, None)
+        compiled[grid_x, grid_y, 1](*tensors, *scalars, None)
 
     return launch
 

@@ -36,6 +36,11 @@ def dense_layout(width: int, vector: int) -> Layout:
 
 
 @functools.lru_cache(maxsize=256)
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@functools.lru_cache(maxsize=256)
 def strided_layout(shape: tuple[int, ...], strides: tuple[int, ...], vector: int) -> Layout | None:
     """None if the rows have gaps in them, start off a vector, or lie more than three levels deep."""
     if strides[-1] != 1 and shape[-1] != 1:
@@ -72,7 +77,7 @@ class RowReader:
 
     def read(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Layout]:
         address = tensor.data_ptr()
-        if address and address % self._alignment == 0:  # autograd's tensors of zeros have no address
+        if address and address % self._alignment == 0:  # a tensor whose storage was freed has no address
             if tensor.is_contiguous():
                 return tensor, self._dense
             in_place = not (self._dense_only or tensor.is_neg())  # as the imaginary part of a conjugate is

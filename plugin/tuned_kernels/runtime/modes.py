@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-_function_modes = torch._C._len_torch_function_stack
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+function_modes = torch._C._len_torch_function_stack
+dispatch_modes = torch._C._len_torch_dispatch_stack
 saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # call it with False
 
 # The modules of torch's own modes that have no use for our operators: a default device, selective checkpointing, and
@@ -22,12 +22,12 @@ _HARMLESS = (
     "torch.distributed.tensor.debug",
 )
 # For each live checkpoint, by its id: the reason of each call that was intercepted, by its place in the checkpoint.
-_intercepted: dict[int, dict[int, str]] = {}
+intercepted: dict[int, dict[int, str]] = {}
 
 
 def any_mode() -> bool:
     """A quick test, which is false in a usual call. Transforms and the JIT's tracer show in a `guard` instead."""
-    return bool(_function_modes() or _dispatch_modes() or _intercepted) or forward_ad._current_level >= 0
+    return bool(function_modes() or dispatch_modes() or intercepted) or forward_ad._current_level >= 0
 
 
 def interception() -> str | None:
@@ -37,14 +37,14 @@ def interception() -> str | None:
     is off in the backward. So it gets the answer that the forward got.
     """
     reason = _interception()
-    if (reason or _intercepted) and (place := _place_in_checkpoint()):
+    if (reason or intercepted) and (place := _place_in_checkpoint()):
         checkpoint, saved, recomputing = place
         if recomputing:
-            return _intercepted.get(id(checkpoint), {}).get(saved)
+            return intercepted.get(id(checkpoint), {}).get(saved)
         if reason:
-            if id(checkpoint) not in _intercepted:
-                weakref.finalize(checkpoint, _intercepted.pop, id(checkpoint), None)
-            _intercepted.setdefault(id(checkpoint), {})[saved] = reason
+            if id(checkpoint) not in intercepted:
+                weakref.finalize(checkpoint, intercepted.pop, id(checkpoint), None)
+            intercepted.setdefault(id(checkpoint), {})[saved] = reason
     return reason
 
 

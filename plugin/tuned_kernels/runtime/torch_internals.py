@@ -81,25 +81,13 @@ def cuda_accessors() -> tuple[Callable[[], int], Callable[[int], int]]:
     return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
 
-def flat_allocator(place: torch.device) -> Callable[[int, torch.dtype], torch.Tensor]:
-    """`torch.empty(count, dtype=dtype, device=place)`, past the dispatcher as in Inductor's code: half the time.
+def allocator(place: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """`torch.empty_strided(sizes, strides, dtype)`, past the dispatcher as in Inductor's code: half the time.
 
-    No dispatch mode sees it, and deterministic mode does not fill it.
+    `place` must be the current device, as it is in a launcher's `run`, and `sizes` a plain tuple. No dispatch mode sees
+    the tensor, and deterministic mode does not fill it.
     """
-
-    def public(count: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(count, dtype=dtype, device=place)
-
-    on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if place.type != "cuda" or on_current_device is None:
-        return public
-    current_device, _ = cuda_accessors()
-    index = place.index
-
-    def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
-        return on_current_device((count,), (1,), dtype) if current_device() == index else public(count, dtype)
-
-    return allocate
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{place.type}")  # type: ignore[no-any-return]
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -1,12 +1,15 @@
 """The keys that this process has met, and the config and launcher of each."""
 
+import functools
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tuned_kernels.reporting.journal import Journal, summarize
+from tuned_kernels.runtime import torch_internals
 from tuned_kernels.runtime.device import Device
 from tuned_kernels.settings import Settings
 from tuned_kernels.tuning import families, table
@@ -22,6 +25,10 @@ class Slot:
     def __init__(self, tuner: "Tuner", key: Key, device: Device, config: Config | None) -> None:
         self.key, self.device, self.reference = key, device, families.reference(key)
         self._tuner, self._calls = tuner, tuner.journal.calls
+        self._index = device.place.index
+        self._current_index = (
+            torch_internals.cuda_accessors()[0] if device.place.type == "cuda" else lambda: self._index
+        )
         self.use(config)
 
     def use(self, config: Config | None) -> None:
@@ -34,9 +41,15 @@ class Slot:
         run = self.run or self._tuner.build(self)
         if run is self.reference:
             self._calls[op, UNBUILT] += 1
-        elif counted:
+            return run
+        if counted:
             self._calls[op, None] += 1
-        return run
+        return run if self._current_index() == self._index else functools.partial(_on_device, self._index, run)
+
+
+def _on_device(index: int, run: Run, *arguments: Any) -> Any:
+    with torch.cuda.device(index):
+        return run(*arguments)
 
 
 class Tuner:

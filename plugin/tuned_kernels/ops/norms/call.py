@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,9 +38,12 @@ def bind(
     bias: Tensor | None = None,
     other: Tensor | None = None,
     *,
-    around_kernel: Callable[[Bound], Bound] = lambda kernel: kernel,
+    keeps_order: bool = False,
 ) -> Bound | str:
-    """The bound call takes these four operands. Its caller sees to it that `other` has the shape of `x`."""
+    """The bound call takes these four operands. Its caller sees to it that `other` has the shape of `x`.
+
+    Its result is contiguous or, with `keeps_order`, lies in memory as `x` does.
+    """
     check(formula, x, weight, bias, other)
     operands = [each for each in (x, weight, bias, other) if each is not None]
     if reason := fallback.support_reason(x.device, formula.out_dtype, *(each.dtype for each in operands)):
@@ -61,7 +63,7 @@ def bind(
     if any(needs):
         slot = state.tuner.slot(NormBackwardKey(norm, weight_grad=needs[1], bias_grad=needs[2]), where)
         backward = BoundBackward(op, slot, _saved_and_upstream(norm))
-    kernel = around_kernel(functools.partial(_apply if backward else _infer, (op, forward, backward, eps)))
+    kernel, kernels = _apply if backward else _infer, (op, forward, backward, eps)
 
     limit = state.limit("norm elements", _FEWEST_ELEMENTS, where) if _has_fused_operator(formula, norm, x) else 0
     limit_of_heads = 2 * limit if norm.width <= _WIDEST_HEAD else 0
@@ -71,10 +73,15 @@ def bind(
     def call(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, other: Tensor | None = None) -> Any:
         if not (elements := x.numel()):
             return leave_to_torch(op, fallback.EMPTY)
+        if keeps_order and not x.is_contiguous() and (order := _order_in_memory(x)):
+            if order[-1] != x.ndim - 1:
+                return leave_to_torch(op, "the input's last dimension is not innermost, and the output must be alike")
+            y = call(x.permute(order), weight, bias, None if other is None else other.permute(order))
+            return y.permute([order.index(axis) for axis in range(x.ndim)])
         if elements < limit or (elements < limit_of_heads and math.prod(x.shape[:-2]) < fewest_tokens):
             calls[small] += 1
             return _layer_norm(x, shape, weight, bias, eps) if centered else _rms_norm(x, shape, weight, eps)
-        return kernel(x, weight, bias, other)
+        return kernel(kernels, x, weight, bias, other)
 
     return call
 
@@ -124,6 +131,14 @@ def _has_fused_operator(formula: Formula, norm: Norm, x: Tensor) -> bool:
     plain = norm.kind != "l2" and norm.fusion == "none" and not norm.zero_centered and norm.groups == 1
     one_dtype = all(dtype in (None, norm.x) for dtype in (norm.y, norm.weight, norm.bias))
     return plain and one_dtype and (x.dtype is torch.float32 or not autocast_widens(formula.op, x))
+
+
+def _order_in_memory(x: Tensor) -> list[int] | None:
+    """The axes from the outermost to the innermost, or None if they are in that order already."""
+    last = x.ndim - 1
+    innermost = x.stride(last) == 1 or x.stride(last) <= min(x.stride())
+    order = sorted(range(x.ndim), key=lambda axis: 0 if axis == last and innermost else -x.stride(axis))
+    return None if 0 in x.stride() or order == sorted(order) else order
 
 
 def _on_shards(formula: Formula, x: Any, weight: Any = None, bias: Any = None, other: Any = None) -> Any:

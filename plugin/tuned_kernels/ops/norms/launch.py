@@ -12,7 +12,16 @@ from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormConfig, Norm
 from tuned_kernels.runtime import torch_internals
 from tuned_kernels.runtime.build import Launch, Variant
 from tuned_kernels.runtime.device import Device
-from tuned_kernels.runtime.layout import VECTOR_BYTES, RowReader, aligned, itemsize, pointer, vector_for
+from tuned_kernels.runtime.layout import (
+    VECTOR_BYTES,
+    RowReader,
+    aligned,
+    dense_layout,
+    dense_strides,
+    itemsize,
+    pointer,
+    vector_for,
+)
 
 _SCRATCH = ("float32", VECTOR_BYTES)
 # A tile of unaligned rows is one row, which below this width is too little work for a program.
@@ -71,20 +80,15 @@ def _parameter(dtype: str | None) -> tuple[str, int]:
     return dtype or "float32", VECTOR_BYTES
 
 
-def _dense_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.dtype is dtype and tensor.is_contiguous():
-        return torch.empty_like(tensor)  # parsing the keywords takes longer than this test
-    return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
-
-
 class _NormLauncher:
-    """What both directions have, the extra launch that sums wide rows included."""
+    """What both directions have. A `run` is written flat, since each Python frame in it shows in a step's time."""
 
     def __init__(self, spec: NormSpec, device: Device, launches: dict[str, Launch]) -> None:
         self._spec, self._launch, self._launch_wide = spec, launches["main"], launches.get("wide")
-        self._empty = torch_internals.flat_allocator(device.place)
+        self._empty = torch_internals.allocator(device.place)
         self._row_width = spec.groups * spec.width
         self._columns = spec.groups * spec.segments
+        self._dense = dense_layout(self._row_width, spec.vector)
 
     def _reader(self, dtype: str | None) -> RowReader:
         return RowReader(self._row_width, dtype or "float32", self._spec.vector)
@@ -109,20 +113,23 @@ class NormForward(_NormLauncher):
         norm = key.norm
         self._read_x, self._read_other = self._reader(norm.x).read, self._reader(norm.other).read
         self._y_dtype = getattr(torch, norm.y)
-        self._total_dtype = norm.total and getattr(torch, norm.total)
+        self._total_dtype = getattr(torch, norm.total or norm.x)
 
     def run(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, other: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The output, x + other after a fused add, and the moments that LayerNorm saves. `x` is not empty."""
-        spec, rows = self._spec, x.numel() // self._row_width
-        tiles = -(-rows // spec.tile_rows)
-        x, x_layout = self._read_x(x)
+        spec, empty, rows = self._spec, self._empty, x.numel() // self._row_width
+        tiles, shape, x_layout = -(-rows // spec.tile_rows), tuple(x.shape), self._dense
+        if x.is_contiguous() and (address := x.data_ptr()) and not address % VECTOR_BYTES:
+            strides = x.stride()
+        else:
+            (x, x_layout), strides = self._read_x(x), dense_strides(shape)
         other, other_layout = (None, x_layout) if other is None else self._read_other(other)
-        y = _dense_like(x, self._y_dtype)
-        total = torch.empty_like(y, dtype=self._total_dtype) if self._total_dtype else None
-        moments = self._empty(rows * spec.groups * 2, torch.float32) if spec.centered or self._launch_wide else None
-        tensors = (x, other, aligned(weight), aligned(bias), y, total, moments)
+        y = empty(shape, strides, self._y_dtype)
+        total = empty(shape, strides, self._total_dtype) if spec.adds else None
+        moments = empty((rows * spec.groups * 2,), (1,), torch.float32) if spec.centered or self._launch_wide else None
+        tensors = (x, other, aligned(weight), None if bias is None else aligned(bias), y, total, moments)
         if self._launch_wide:
             self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, rows, eps)
         self._launch(tiles, self._columns, tensors, x_layout, other_layout, rows, eps)
@@ -162,39 +169,47 @@ class NormBackward(_NormLauncher):
         programs = triton.cdiv(device.multiprocessors * config.programs_per_sm, self._columns)
         self._most_programs = max(programs // self._period, 1) * self._period
 
-    def _programs(self, tiles: int) -> int:
-        """The fewest that need no more turns than the most would, so that the last turn is not a few stragglers'."""
-        if tiles <= self._most_programs:
-            return tiles
-        turns = -(-tiles // self._most_programs)
-        return -(-tiles // (turns * self._period)) * self._period
-
     def run(
         self, x: Tensor, weight: Tensor | None, other: Tensor | None, grad_y: Tensor, moments: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The gradients of x, weight, bias and other. After a fused add, `x` is the sum and `other` its gradient."""
-        spec, width = self._spec, self._row_width
-        rows = x.numel() // width
-        tiles = -(-rows // spec.tile_rows)
-        programs = self._programs(tiles)
-        x, x_layout = self._read_x(x)
+        spec, empty, rows = self._spec, self._empty, grad_y.numel() // self._row_width
+        if (shape := tuple(x.shape)) != grad_y.shape:
+            raise RuntimeError(f"a norm's saved input came back with shape {shape}, not {tuple(grad_y.shape)}")
+        programs = tiles = -(-rows // spec.tile_rows)
+        if tiles > self._most_programs:  # take the fewest that need no more turns, so that the last turn is full
+            programs = -(-tiles // (-(-tiles // self._most_programs) * self._period)) * self._period
+        x_layout = grad_y_layout = self._dense
+        address = x.data_ptr()
+        if (
+            x.is_contiguous()
+            and grad_y.is_contiguous()
+            and address
+            and not (address | grad_y.data_ptr()) % VECTOR_BYTES
+        ):
+            strides = x.stride()
+        else:
+            (x, x_layout), (grad_y, grad_y_layout) = self._read_x(x), self._read_grad_y(grad_y)
+            strides = dense_strides(shape)
         other, other_layout = (None, x_layout) if other is None else self._read_other(other)
-        grad_y, grad_y_layout = self._read_grad_y(grad_y)
-        grad_x = _dense_like(x, self._x_dtype)
-        grad_other = torch.empty_like(grad_x, dtype=self._other_dtype) if self._other_dtype else None
-        planes = len(self._sum_dtypes)
-        partials = self._empty(planes * programs * spec.partial_stride, torch.float32) if planes else None
-        wide_sums = self._empty(rows * spec.groups * 2, torch.float32) if self._launch_wide else None
-        sums = [self._empty(width, dtype) for dtype in self._sum_dtypes]
+        grad_x = empty(shape, strides, self._x_dtype)
+        grad_other = empty(shape, strides, self._other_dtype) if self._other_dtype else None
+        planes = spec.weight_grad + spec.bias_grad
+        partials = empty((planes * programs * spec.partial_stride,), (1,), torch.float32) if planes else None
+        wide_sums = empty((rows * spec.groups * 2,), (1,), torch.float32) if self._launch_wide else None
         tensors = (x, other, aligned(weight), grad_y, moments, grad_x, grad_other, partials, wide_sums)
         if self._launch_wide:
             self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, grad_y_layout, rows, eps)
         self._launch(programs, self._columns, tensors, x_layout, other_layout, grad_y_layout, rows, eps)
+        first = second = None
         if planes:
-            self._sum_partials(self._sum_programs, planes, (partials, sums[0], sums[-1]), programs)
+            first = second = empty(shape[-1:], (1,), self._sum_dtypes[0])
+            if planes == 2:
+                second = empty(shape[-1:], (1,), self._sum_dtypes[1])
+            self._sum_partials(self._sum_programs, planes, (partials, first, second), programs)
         if spec.adds and grad_other is None:
             grad_other = grad_x
-        return grad_x, sums[0] if spec.weight_grad else None, sums[-1] if spec.bias_grad else None, grad_other
+        return grad_x, first if spec.weight_grad else None, second if spec.bias_grad else None, grad_other
 
 
 def _summed_dtypes(key: NormBackwardKey) -> list[str]:

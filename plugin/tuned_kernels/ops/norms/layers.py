@@ -51,13 +51,10 @@ def _bind(kind: Kind, patch: str | None, constants: Any, x: Tensor, *parameters:
         return "normalized_shape is not just the input's last dimension"
     eps = _DEFAULT_RMS_EPS if eps is None and kind == "rms" else eps
     formula = Formula(op, kind, eps, torch.float32 if autocast_widens(op, x) else None)
-    if patch is None:
-        return bind(formula, x, *parameters)
-    # PyTorch's fused operator saves its operands as they are. It saves copies where it converts them first.
-    operands: tuple[Any, ...] = (x, *parameters)
+    bound, operands = bind(formula, x, *parameters), (x, *parameters)
+    # PyTorch's fused operators save their operands as they are, unless they convert them. RMSNorm's copies strides too.
     dtypes = {formula.out_dtype or x.dtype, *(each.dtype for each in operands if each is not None)}
-    fused = len(dtypes) == 1 and (x.is_cuda or kind == "layer" or x.dtype is torch.float32)
-    saved = range(len(operands) if fused else 0)
-    return bind(
-        formula, *operands, around_kernel=lambda kernel: in_place.allowing_edits(patch, kernel, operands, saved)
-    )
+    if patch is None or isinstance(bound, str) or (len(dtypes) == 1 and kind == "layer"):
+        return bound
+    fused = len(dtypes) == 1 and (x.is_cuda or x.dtype is torch.float32)
+    return in_place.allowing_edits(patch, bound, operands, range(len(operands) if fused else 0))

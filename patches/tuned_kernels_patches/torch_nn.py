@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tuned_kernels.ops.bags.op import trying_first
+from tuned_kernels.ops.bags.layers import embedding_bag_forward
 from tuned_kernels.ops.embeddings.layers import embedding_forward
 from tuned_kernels.ops.norms.layers import layer_norm_forward, rms_norm_forward
 from tuned_kernels.patching.registry import Declined, Registry
@@ -19,7 +19,7 @@ def register(registry: Registry) -> None:
     swap("torch.rms_norm", "normalization:RMSNorm", functools.partial(rms_norm_forward, patch="torch.rms_norm"))
     swap("torch.layer_norm", "normalization:LayerNorm", functools.partial(layer_norm_forward, patch="torch.layer_norm"))
     swap("torch.embedding", "sparse:Embedding", embedding_forward)
-    swap("torch.embedding_bag", "sparse:EmbeddingBag", trying_first)
+    swap("torch.embedding_bag", "sparse:EmbeddingBag", embedding_bag_forward)
 
 
 def _if_stock(make: Make, forward: Any) -> Any:

@@ -66,7 +66,7 @@ class EmbeddingTables(torch.nn.Module):
 
     def forward(self, ids: Sequence[Tensor], offsets: Sequence[Tensor | None]) -> list[Tensor]:
         """For each table, its ids and where each bag starts in them; or a bag in each row of the ids, and None."""
-        return tables.pool_tables(self, ids, offsets)
+        return tables.pool_tables(self, ids, offsets)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         fused = f", optimizer={self.optimizer!r}, lr={self.lr}" if self.optimizer else ""

@@ -190,10 +190,10 @@ def test_bad_arguments_to_a_bag_get_the_stock_error(launches):
 
 def test_a_gpus_stock_layer_puts_every_id_in_a_bag_and_so_can_the_kernels():
     table, ids = torch.eye(4, device=DEVICE), torch.arange(4, device=DEVICE)
-    (group,) = bag_groups.groups_for([table], ids.dtype, "sum", None)
+    (group,) = bag_groups.split("embedding_bag", [table], [True], ids.dtype, "sum", None)
     batches = [Bags(ids, ids[1:], 2, stretched=True)]
-    assert group.refusal([table], batches) is None
-    (pooled,), listing = bag_call.pool(bag_call.Call("embedding_bag", group, batches, [""]), [table])
+    assert group.fallback_reason([table], batches) is None
+    (pooled,), listing = bag_call.pool(group, [table], batches)
     assert (pooled.tolist(), listing.owners.tolist()) == ([[1, 1, 0, 0], [0, 0, 1, 1]], [0, 0, 1, 1])
 
 

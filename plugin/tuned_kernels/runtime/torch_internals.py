@@ -161,19 +161,6 @@ def optimizer_step_depth() -> int:
     return depth
 
 
-def has_scaled(scaler: torch.amp.GradScaler) -> bool:
-    return getattr(scaler, "_scale", None) is not None  # which its first `scale` sets
-
-
-def is_under_fsdp(module: object) -> bool:
-    return getattr(module, "_is_fsdp_managed_module", False)
-
-
-def running_ddp() -> Any:
-    """The wrapper whose forward this call is inside, if any."""
-    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
-
-
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 

@@ -1,8 +1,9 @@
-"""What the launchers of bags and their PyTorch formulas take and give, for a group of tables."""
+"""What the launchers of bags and their references take and give, for a group of tables."""
 
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,8 +12,15 @@ from torch import Tensor
 BAG_VECTOR = 4  # whatever the dtype, so that 16-bit rows and their fp32 sums are dealt to threads alike
 
 
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    vector: int  # elements that one aligned load takes
+
+
 class Bags(NamedTuple):
-    """One table's batch."""
+    """The batch of one table."""
 
     ids: Tensor  # of one dimension, and empty if there are no bags
     offsets: Tensor | None  # None if all bags have one size; one more than there are bags if it has the last one's end
@@ -20,6 +28,7 @@ class Bags(NamedTuple):
     padding_id: int = -1
     sample_weights: Tensor | None = None
     stretched: bool = False  # the first bag starts and the last one ends with the ids, whatever the offsets say
+    place: str = ""  # follows the arguments' names in an error, to tell the tables apart
 
 
 class Span(NamedTuple):
@@ -53,9 +62,17 @@ class Listing(NamedTuple):
 class Step(NamedTuple):
     """What an optimizer needs beside the gradients."""
 
-    lr: float = 0.0
-    eps: float = 0.0
-    states: list[Tensor] | None = None  # row-wise Adagrad's sums of squares
+    tables: Sequence[Tensor]
+    states: Sequence[Tensor] | None  # row-wise Adagrad's sums of squares
+    lr: float
+    eps: float
+
+
+class Dotted(NamedTuple):
+    """The gradient of a per-sample weight is the dot product of a row of each of these."""
+
+    table: Tensor
+    grad: Tensor  # of the pooled bags
 
 
 def bag_vector(width: int) -> int:
@@ -64,7 +81,7 @@ def bag_vector(width: int) -> int:
 
 @functools.cache
 def width_class(width: int) -> int:
-    """The widest table that the bag kernels serve with the same code: as many columns, and loads of the same size."""
+    """Return the greatest width that gets the same code as this one: as many columns, and loads of one size."""
     return max(1 << (width - 1).bit_length(), 16) - bag_vector(width) % BAG_VECTOR
 
 
@@ -75,19 +92,23 @@ def key_count(rows: int) -> int:
 
 def lay_out(tables: Sequence[Tensor], batches: Sequence[Bags]) -> list[Span]:
     rows, counts = [table.shape[0] for table in tables], [bags.ids.numel() for bags in batches]
-    sizes = [bags.size for bags in batches]
+    return spans_for(rows, counts, [bags.size for bags in batches])
+
+
+def spans_for(rows: Sequence[int], counts: Sequence[int], sizes: Sequence[int]) -> list[Span]:
+    """Number the keys, ids and bags of tables that have so many rows, ids and bags."""
     first_keys, first_ids, first_bags = (accumulate(each, initial=0) for each in (map(key_count, rows), counts, sizes))
     return list(map(Span._make, zip(first_keys, rows, first_ids, counts, first_bags, sizes, strict=False)))
 
 
-def tile_shape(width: int, tile: int) -> tuple[int, int]:
-    """The rows and columns that a program holds of a table. Shorter loads mean fewer rows: a thread keeps to one."""
-    columns = 1 << (width - 1).bit_length()
-    return max(tile * bag_vector(width) // BAG_VECTOR // columns, 1), columns
+def tile_for(width: int, elements: int) -> Tile:
+    """Return what a program holds of a table. Shorter loads mean fewer rows, since a thread keeps to one row."""
+    columns, vector = 1 << (width - 1).bit_length(), bag_vector(width)
+    return Tile(max(elements * vector // BAG_VECTOR // columns, 1), columns, vector)
 
 
 @functools.cache
 def tiles_for(widths: tuple[int, ...], classes: tuple[int, ...], tile: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Each table's kind, which is its tile's place among a key's `classes` of widths, and that tile's rows."""
+    """Return each table's kind, which is its width's place among a key's `classes`, and its tile's rows."""
     kinds = tuple(classes.index(width_class(width)) for width in widths)
-    return kinds, tuple(tile_shape(classes[kind], tile)[0] for kind in kinds)
+    return kinds, tuple(tile_for(classes[kind], tile).rows for kind in kinds)

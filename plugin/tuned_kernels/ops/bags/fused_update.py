@@ -10,23 +10,23 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tuned_kernels.ops.bags import call as bag_call
-from tuned_kernels.ops.bags import reference, refusals
-from tuned_kernels.ops.bags.batches import Listing, Span, Step
-from tuned_kernels.ops.bags.groups import MOST, TOO_MANY, Group, is_dense, traits_of
+from tuned_kernels.ops.bags import refusals
+from tuned_kernels.ops.bags.batches import Bags, Listing, Step, spans_for
+from tuned_kernels.ops.bags.call import TunedBags, restore, sum_gradients
+from tuned_kernels.ops.bags.groups import MOST, TOO_MANY, Group, is_dense
 from tuned_kernels.runtime import torch_internals
 
 
 class _Use(NamedTuple):
     """One forward of a group, and the gradients that came back to it."""
 
-    op: str
     layer: Any
     group: Group
     tables: Sequence[Tensor]
@@ -48,38 +48,32 @@ class _Due(threading.local):
 _due = _Due()
 
 
-def with_update(call: bag_call.Call, layer: Any, tables: Sequence[Tensor]) -> Sequence[Tensor]:
-    outputs: Sequence[Tensor] = UpdatedBags.apply(call, layer, *tables)  # type: ignore[no-untyped-call]
-    return outputs
+def with_update(layer: Any, group: Group, tables: Sequence[Tensor], batches: Sequence[Bags]) -> Sequence[Tensor]:
+    return UpdatedBags.apply(layer, group, batches, *tables)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class UpdatedBags(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: bag_call.Call, layer: Any, *tables: Tensor) -> tuple[Tensor, ...]:
-        outputs, listing = bag_call.pool(call, tables)
-        ctx.save_for_backward(*listing[:3])
-        ctx.problem = (call.op, layer, call.group, tables, listing.spans)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(y for y, table in zip(outputs, tables, strict=True) if not table.requires_grad))
-        return tuple(outputs)
+    def forward(ctx: Any, layer: Any, group: Group, batches: Sequence[Bags], *tables: Tensor) -> tuple[Tensor, ...]:
+        ctx.layer, ctx.tables = layer, tables
+        return TunedBags.forward(ctx, group, batches, None, *tables)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         _note(ctx, grads)
-        return (None,) * (2 + len(grads))
+        return (None,) * (3 + len(grads))
 
 
-def _note(ctx: Any, grads: Sequence[Tensor | None]) -> None:
+def _note(ctx: Any, upstream: Sequence[Tensor | None]) -> None:
     if is_dynamo_compiling():
-        return torch_internals.never_traced(_note)(ctx, grads)
+        return torch_internals.never_traced(_note)(ctx, upstream)
     refusals.refuse_loss_scaling()
-    op, layer, group, tables, spans = ctx.problem
-    keys, owners, scales = ctx.saved_tensors
-    stream = torch.cuda.current_stream(keys.device) if keys.is_cuda else None
-    noted = [_Use(op, layer, group, tables, Listing(keys, owners, scales, spans), bag_call.arrived(grads), stream)]
+    listing, grads, _ = restore(ctx, upstream)
+    stream = torch.cuda.current_stream(listing.keys.device) if listing.keys.is_cuda else None
+    noted = [_Use(ctx.layer, ctx.group, ctx.tables, listing, grads, stream)]
 
     def hand_in() -> None:
-        """Runs only if the backward succeeds, and queues the step behind all other uses' turns."""
+        """This runs only if the backward succeeds, and queues the step behind all other uses' turns."""
         if noted:  # a graph that is kept may call back again
             callback = functools.partial(_take_steps)  # an object for this use alone
             _due.uses[callback] = noted.pop()
@@ -91,11 +85,10 @@ def _note(ctx: Any, grads: Sequence[Tensor | None]) -> None:
 def _take_steps() -> None:
     if is_dynamo_compiling():
         return torch_internals.never_traced(_take_steps)()
-    due = list(_due.uses.values())
-    _due.uses.clear()
     by_tables = defaultdict(list)
-    for use in due:
+    for use in _due.uses.values():
         by_tables[id(use.layer), use.group.pooling, *map(id, use.tables)].append(use)
+    _due.uses.clear()
     with torch.no_grad():
         for uses in by_tables.values():
             others = {use.stream for use in uses if use.stream and use.stream != _current(use.stream)}
@@ -114,15 +107,9 @@ def _current(stream: torch.cuda.Stream) -> torch.cuda.Stream:
 def _take_step(use: _Use) -> None:
     layer, group, tables = use.layer, use.group, use.tables
     states = _states(layer, group, tables) if layer.optimizer == "rowwise_adagrad" else None
-    step = Step(float(layer.lr), float(layer.eps), states)
-    launcher = None
-    if group.obstacle is None:  # else forward has counted it
-        launcher = bag_call.backward_launcher(use.op, group, use.grads, _obstacle(use, states))
-    if launcher:
-        launcher(tables, use.listing, use.grads, step)
-        torch_internals.mark_written(*tables, *(states or ()))
-    else:
-        reference.update_(tables, use.listing, use.grads, step, group.pooling)
+    step = Step(tables, states, float(layer.lr), float(layer.eps))
+    sum_gradients(group, _fallback_reason(use, states) if group.backward else None, use.listing, use.grads, step)
+    torch_internals.mark_written(*tables, *(states or ()))
 
 
 def _states(layer: Any, group: Group, tables: Sequence[Tensor]) -> list[Tensor]:
@@ -136,10 +123,14 @@ def _states(layer: Any, group: Group, tables: Sequence[Tensor]) -> list[Tensor]:
     return states
 
 
-def _obstacle(use: _Use, states: list[Tensor] | None) -> str | None:
+def _fallback_reason(use: _Use, states: list[Tensor] | None) -> str | None:
     """The kernels take addresses on trust, and update all tables at once."""
-    resized = any(table.shape[0] != span.rows for table, span in zip(use.tables, use.listing.spans, strict=True))
-    if resized or traits_of(use.tables) != use.group.traits:
+    if not all(
+        (table.shape, table.dtype, table.device) == ((span.rows, grad.shape[1]), grad.dtype, grad.device)
+        and is_dense(table)
+        for table, span, grad in zip(use.tables, use.listing.spans, use.grads, strict=True)
+        if grad is not None
+    ):
         return "a table was replaced between forward and backward"
     if len({table.data_ptr() for table in use.tables}) < len(use.tables):
         return "two tables share their memory"
@@ -149,24 +140,29 @@ def _obstacle(use: _Use, states: list[Tensor] | None) -> str | None:
 
 
 def _merge(uses: list[_Use]) -> _Use:
-    """One use with the bags of all. Their gradients are copied together."""
-    keys, owners, scales, spans, grads = [], [], [], [], []
-    first_id = first_bag = 0
-    for index, first in enumerate(uses[0].listing.spans):
-        parts, id_count, bag_count = [], 0, 0
-        for use in uses:
-            listing, span, grad = use.listing, use.listing.spans[index], use.grads[index]
-            if grad is not None:
-                parts.append(grad)
-                keys.append(listing.keys[span.ids])
-                owners.append(listing.owners[span.ids] + (first_bag + bag_count - span.first_bag))  # each has a bag
-                if listing.scales is not None:
-                    scales.append(listing.scales[span.bags])
-                id_count, bag_count = id_count + span.id_count, bag_count + span.bag_count
-        spans.append(Span(first.first_key, first.rows, first_id, id_count, first_bag, bag_count))
-        grads.append(torch.cat(parts) if parts else None)
-        first_id, first_bag = first_id + id_count, first_bag + bag_count
-    if not keys:
+    """Return one use with the bags of all. Their gradients are copied together."""
+    by_table = [
+        [(use.listing, use.listing.spans[index], grad) for use in uses if (grad := use.grads[index]) is not None]
+        for index in range(len(uses[0].tables))
+    ]
+    if not (parts := [(listing, span) for own in by_table for listing, span, _ in own]):
         return uses[0]
-    listing = Listing(torch.cat(keys), torch.cat(owners), torch.cat(scales) if scales else None, spans)
-    return uses[0]._replace(listing=listing, grads=grads)
+    first_bags = accumulate((span.bag_count for _, span in parts), initial=0)
+    scales = [listing.scales[span.bags] for listing, span in parts if listing.scales is not None]
+    merged = Listing(
+        keys=torch.cat([listing.keys[span.ids] for listing, span in parts]),
+        owners=torch.cat(  # these tables have no padding, so each id has a bag
+            [
+                each.owners[span.ids] + (first - span.first_bag)
+                for (each, span), first in zip(parts, first_bags, strict=False)
+            ]
+        ),
+        scales=torch.cat(scales) if scales else None,
+        spans=spans_for(
+            rows=[span.rows for span in uses[0].listing.spans],
+            counts=[sum(span.id_count for _, span, _ in own) for own in by_table],
+            sizes=[sum(span.bag_count for _, span, _ in own) for own in by_table],
+        ),
+    )
+    grads = [torch.cat([grad for *_, grad in own]) if own else None for own in by_table]
+    return uses[0]._replace(listing=merged, grads=grads)

@@ -1,4 +1,4 @@
-"""Which tables share their launches, and on which keys. That is decided once for each set of tables."""
+"""A group is the tables of one call that share their launches. A bound call splits its tables into groups once."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,69 +19,59 @@ _WIDEST_NARROW = 256  # wider tables need larger programs, for which the others 
 _WIDEST = 8192  # a program holds whole rows
 MOST = 2**31 - 2**16  # keys, ids or bags in a group: they are numbered in 32 bits, with room for the last tile
 TOO_MANY = "there are 2³¹ rows, ids or bags"
-
-# A table's shape but for its rows, its dtype and device, and whether it is dense and aligned.
-Traits = tuple[torch.Size, torch.dtype, torch.device, bool]
+NOT_DENSE = "a table is empty, not contiguous, or not aligned to 16 bytes"
 
 
 class Group(NamedTuple):
+    op: str
     members: Sequence[int]  # the tables' places in the call
     pooling: Pooling
-    obstacle: str | None = None  # why no kernel takes them
-    traits: tuple[Traits, ...] = ()
+    reason: str | None = None  # the fallback reason that holds for any batch; such a group has no slots
     forward: Slot | None = None
     backward: Slot | None = None  # None if no gradient is wanted
 
-    def refusal(self, tables: Sequence[Tensor], batches: Sequence[Bags]) -> str | None:
-        """Why this call goes to PyTorch. If it does not, the launchers are built."""
-        if self.obstacle:
-            return self.obstacle
+    def fallback_reason(self, tables: Sequence[Tensor], batches: Sequence[Bags]) -> str | None:
+        """Why these batches go to PyTorch. If they do not, the kernels of both directions have been built."""
         ids = sum([bags.ids.numel() for bags in batches])
-        if not ids:
-            return fallback.EMPTY
+        if self.reason or not ids:
+            return self.reason or fallback.EMPTY
         if max(ids, sum(bags.size for bags in batches), sum(key_count(table.shape[0]) for table in tables)) > MOST:
             return TOO_MANY
-        slots = (self.forward, self.backward)
-        return None if all(current().tuner.build(slot) is not slot.reference for slot in slots if slot) else UNBUILT
+        slots = filter(None, (self.forward, self.backward))
+        return UNBUILT if any(current().tuner.build(slot) is slot.reference for slot in slots) else None
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """An empty tensor has no address, nor has one whose storage was freed."""
+    """An empty tensor has no address, nor has one whose storage was freed. A guard does not check any of this."""
     address = tensor.data_ptr()
     return address != 0 and address % VECTOR_BYTES == 0 and tensor.is_contiguous()
 
 
-def traits_of(tables: Sequence[Tensor]) -> tuple[Traits, ...]:
-    return tuple([(table.shape[1:], table.dtype, table.device, is_dense(table)) for table in tables])
+def split(
+    op: str, tables: Sequence[Tensor], dense: Sequence[bool], ids: torch.dtype, pooling: Pooling, update: Update | None
+) -> list[Group]:
+    """This meets the groups' keys, so that the next freeze compiles them whether or not any call has run them."""
 
+    def group(members: list[int], dtype: torch.dtype, place: torch.device) -> Group:
+        widths = tuple(sorted({width_class(tables[index].shape[1]) for index in members}))
+        slot, where = current().tuner.slot, device.describe(place)
+        forward = slot(BagForwardKey(widths, dtype_name(dtype), pooling, dtype_name(ids)), where)
+        backward = slot(BagBackwardKey(widths, dtype_name(dtype), pooling, update), where) if update else None
+        return Group(op, members, pooling, None, forward, backward)
 
-def groups_for(tables: Sequence[Tensor], ids: torch.dtype, pooling: Pooling, update: Update | None) -> list[Group]:
-    """Meets the groups' keys, so that the next freeze compiles them whether or not this call runs them."""
-    traits, kinds = traits_of(tables), defaultdict(list)
-    for index, (row, dtype, place, dense) in enumerate(traits):
-        kinds[_obstacle(row, dtype, place, dense), dtype, place, row.numel() > _WIDEST_NARROW].append(index)
+    kinds = defaultdict(list)
+    for index, table in enumerate(tables):
+        reason = _table_reason(table) or (None if dense[index] else NOT_DENSE)
+        kinds[reason, table.dtype, table.device, table.shape[1:].numel() > _WIDEST_NARROW].append(index)
     return [
-        Group(members, pooling, obstacle) if obstacle else _meet(members, traits, ids, pooling, update)
-        for (obstacle, *_), members in kinds.items()
+        Group(op, members, pooling, reason) if reason else group(members, dtype, place)
+        for (reason, dtype, place, _), members in kinds.items()
     ]
 
 
-def _obstacle(row: torch.Size, dtype: torch.dtype, place: torch.device, dense: bool) -> str | None:
-    if reason := fallback.support_reason(place, dtype):
-        return reason
-    if device.INTERPRETED and place.type != "cpu":
+def _table_reason(table: Tensor) -> str | None:
+    if device.INTERPRETED and table.is_cuda:
         return "the interpreter cannot follow a GPU's addresses"
-    if len(row) != 1 or row[0] > _WIDEST:
+    if table.ndim != 2 or table.shape[1] > _WIDEST:
         return f"a table's rows are not vectors of up to {_WIDEST} elements"
-    return None if dense else "a table is empty, not contiguous, or not aligned to 16 bytes"
-
-
-def _meet(
-    members: list[int], all_traits: Sequence[Traits], ids: torch.dtype, pooling: Pooling, update: Update | None
-) -> Group:
-    traits = tuple(all_traits[index] for index in members)
-    widths = tuple(sorted({width_class(width) for (width,), *_ in traits}))
-    table, described = dtype_name(traits[0][1]), device.describe(traits[0][2])
-    forward = current().tuner.slot(BagForwardKey(widths, table, pooling, dtype_name(ids)), described)
-    backward = current().tuner.slot(BagBackwardKey(widths, table, pooling, update), described) if update else None
-    return Group(members, pooling, None, traits, forward, backward)
+    return fallback.support_reason(table.device, table.dtype) or (None if table.numel() else NOT_DENSE)

@@ -17,38 +17,50 @@ _ASSERTIONS = (
 )
 
 
-def read_bags(ids: Any, offsets: Any, table: Tensor, place: str = "", closed: bool = False) -> Bags:
-    """`place` follows the arguments' names in an error, and `closed` offsets end with the last bag's end."""
+def read_call(options: Any, ids: Any, table: Any, offsets: Any, weights: Any) -> Bags:
+    """Check the arguments of `embedding_bag`. The options are its mode, padding_idx and include_last_offset."""
+    mode, padding_idx, closed = options
+    checks.choice("mode", mode, ("sum", "mean", "max"))
+    checks.flag("include_last_offset", closed)
+    if checks.floating("weight", table).ndim != 2:
+        raise ValueError(f"weight must have two dimensions, got shape {tuple(table.shape)}")
+    bags = _read_bags(ids, offsets, table, "", closed)
+    if weights is not None:
+        name = "per_sample_weights"
+        if mode != "sum":
+            raise ValueError(f"mode must be 'sum' with {name}, got {mode!r}")
+        if checks.tensor(name, weights).dtype != table.dtype:
+            raise TypeError(f"{name} must be {table.dtype}, as weight is, got {weights.dtype}")
+        checks.same_device(name, weights, "weight", table)
+        checks.shape(name, weights, ids.shape, "that of ids")
+        weights = weights.reshape(-1).contiguous() if bags.size else weights.reshape(-1)[:0]
+    padding_id = -1 if padding_idx is None else checks.padding_row(padding_idx, "weight", table)
+    return bags._replace(padding_id=padding_id, sample_weights=weights)
+
+
+def read_tables(*operands: Any) -> list[Bags]:
+    """Check the batches of an `EmbeddingTables`, given all its tables, then their ids, then their offsets."""
+    count = len(operands) // 3
+    tables, ids, offsets = operands[:count], operands[count : 2 * count], operands[2 * count :]
+    batches = [_read_bags(ids[index], offsets[index], table, f"[{index}]") for index, table in enumerate(tables)]
+    mixed = any(each.dtype != ids[0].dtype for each in ids)  # a kernel reads ids of one dtype
+    return [bags._replace(ids=bags.ids.long()) for bags in batches] if mixed else batches
+
+
+def _read_bags(ids: Any, offsets: Any, table: Tensor, place: str, closed: bool = False) -> Bags:
     _check_indices("ids", place, ids, table)
     if ids.ndim == 2:
         if offsets is not None:
             raise ValueError(f"offsets{place} must be None, as each row of ids{place} with two dimensions is a bag")
-        return Bags(ids.reshape(-1), None, ids.shape[0])
+        return Bags(ids.reshape(-1), None, ids.shape[0], place=place)
     if ids.ndim != 1:
         raise ValueError(f"ids{place} must have one or two dimensions, got shape {tuple(ids.shape)}")
     _check_indices("offsets", place, offsets, table)
     if offsets.ndim != 1:
         raise ValueError(f"offsets{place} must have one dimension, got shape {tuple(offsets.shape)}")
-    size = offsets.shape[0] - int(closed)
-    if size < 0:
+    if (size := offsets.shape[0] - int(closed)) < 0:
         raise ValueError("offsets must not be empty with include_last_offset")
-    return Bags(ids if size else ids[:0], offsets.contiguous(), size)
-
-
-def with_options(bags: Bags, ids: Tensor, table: Tensor, mode: str, sample_weights: Any, padding_idx: Any) -> Bags:
-    if padding_idx is not None:
-        bags = bags._replace(padding_id=checks.padding_row(padding_idx, "weight", table))
-    if sample_weights is None:
-        return bags
-    name = "per_sample_weights"
-    if mode != "sum":
-        raise ValueError(f"mode must be 'sum' with {name}, got {mode!r}")
-    if checks.tensor(name, sample_weights).dtype != table.dtype:
-        raise TypeError(f"{name} must be {table.dtype}, as weight is, got {sample_weights.dtype}")
-    checks.same_device(name, sample_weights, "weight", table)
-    checks.shape(name, sample_weights, ids.shape, "that of ids")
-    flat = sample_weights.reshape(-1).contiguous()
-    return bags._replace(sample_weights=flat if bags.size else flat[:0])
+    return Bags(ids if size else ids[:0], offsets.contiguous(), size, place=place)
 
 
 def _check_indices(name: str, place: str, value: Any, table: Tensor) -> None:
@@ -58,7 +70,7 @@ def _check_indices(name: str, place: str, value: Any, table: Tensor) -> None:
 
 
 def judge(tables: Sequence[Tensor], batches: Sequence[Bags]) -> Tensor:
-    """The kernel's verdicts in PyTorch, whose own operator trusts the offsets: whether they and the ids are sound."""
+    """Say whether the offsets and the ids are sound, as the kernel does. PyTorch's own operator trusts the offsets."""
     faults = [
         torch.stack([_bad_offsets(bags).any(), _bad_ids(table, bags).any()])
         for table, bags in zip(tables, batches, strict=True)
@@ -66,14 +78,14 @@ def judge(tables: Sequence[Tensor], batches: Sequence[Bags]) -> Tensor:
     return ~torch.stack(faults).any(0)
 
 
-def enforce(verdicts: Tensor, tables: Sequence[Tensor], batches: Sequence[Bags], places: Sequence[str]) -> None:
+def enforce(verdicts: Tensor, tables: Sequence[Tensor], batches: Sequence[Bags]) -> None:
     """On a GPU a fault is an assertion, as in PyTorch: no later kernel runs, so no update follows from it."""
     if verdicts.is_cuda and (os.environ.get("CUDA_LAUNCH_BLOCKING") != "1" or torch.cuda.is_current_stream_capturing()):
         for verdict, message in zip(verdicts.unbind(), _ASSERTIONS, strict=True):
             torch._assert_async(verdict, message)
     elif not all(verdicts.tolist()):
-        for table, bags, place in zip(tables, batches, places, strict=True):
-            _explain(table, bags, place)
+        for table, bags in zip(tables, batches, strict=True):
+            _explain(table, bags, bags.place)
 
 
 def _bad_offsets(bags: Bags) -> Tensor:

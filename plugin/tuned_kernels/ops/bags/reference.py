@@ -6,34 +6,52 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tuned_kernels.ops.bags.batches import Bags, Listing, Span, Step, key_count, lay_out
+from tuned_kernels.dispatch import fallback
+from tuned_kernels.ops.bags import inputs
+from tuned_kernels.ops.bags.batches import Bags, Dotted, Listing, Span, Step, key_count, lay_out
+from tuned_kernels.ops.bags.groups import Group
 from tuned_kernels.ops.bags.keys import BagBackwardKey, BagForwardKey, Pooling
 from tuned_kernels.ops.embeddings.reference import embedding_sums
 
 
-def forward(key: BagForwardKey, tables: Sequence[Tensor], batches: Sequence[Bags]) -> tuple[list[Tensor], None, None]:
-    """The pooled rows of `BagForward.run`, summed in fp32."""
-    mode, outputs = "mean" if key.pooling == "mean" else "sum", []
-    for table, bags in zip(tables, batches, strict=True):
-        weights = None if bags.sample_weights is None else bags.sample_weights.float()
-        outputs.append(pool(table.float(), bags._replace(sample_weights=weights), mode).to(table.dtype))
-    return outputs, None, None
+def forward(
+    key: BagForwardKey | Group, tables: Sequence[Tensor], batches: Sequence[Bags]
+) -> tuple[list[Tensor], Listing]:
+    """Return what `BagForward.run` does. A group that has no kernels stands in for the key."""
+    outputs = checked_pool(tables, batches, "mean" if key.pooling == "mean" else "sum")
+    return outputs, list_ids(tables, batches, key.pooling)
 
 
 def backward(
-    key: BagBackwardKey,
-    tables: Sequence[Tensor],
+    key: BagBackwardKey | Group,
     listing: Listing,
-    grads: Sequence[Tensor],
-    step: Step,
-    dotted: Tensor | None = None,
-) -> tuple[Sequence[Tensor], list[Tensor] | None, Tensor | None]:
-    """What `BagBackward.run` does. A step of -1 from zeros leaves the gradient."""
-    update_(tables, listing, grads, Step(-1.0) if key.update == "gradient" else step, key.pooling)
-    return tables, step.states, None if dotted is None else dots(dotted, listing, grads[0])
+    grads: Sequence[Tensor | None],
+    step: Step | None = None,
+    dotted: Dotted | None = None,
+) -> tuple[Sequence[Tensor | None], Sequence[Tensor] | None, Tensor | None]:
+    """Do what `BagBackward.run` does. With no `step`, it uses only operators that autograd can follow."""
+    if step:
+        for index, (span, grad) in enumerate(zip(listing.spans, grads, strict=True)):
+            if grad is not None and span.id_count:
+                _update(step, index, span, *_terms(listing, span, grad, key.pooling))
+        return step.tables, step.states, None
+    table_grads = [
+        None
+        if grad is None
+        else embedding_sums(*_terms(listing, span, grad, key.pooling), span.rows, 0, -1).to(grad.dtype)
+        for span, grad in zip(listing.spans, grads, strict=True)
+    ]
+    return table_grads, None, _dots(listing, *dotted) if dotted else None
 
 
-def pool(table: Tensor, bags: Bags, mode: str) -> Tensor:
+def checked_pool(tables: Sequence[Tensor], batches: Sequence[Bags], mode: str) -> list[Tensor]:
+    """Values are checked where they exist, and where the checks would not end up in somebody's graph."""
+    if not fallback.call_reason(*tables, *(bags.ids for bags in batches)) and not tables[0].is_meta:
+        inputs.enforce(inputs.judge(tables, batches), tables, batches)
+    return [_pool(table, bags, mode) for table, bags in zip(tables, batches, strict=True)]
+
+
+def _pool(table: Tensor, bags: Bags, mode: str) -> Tensor:
     if not table.shape[1] or not bags.size:  # PyTorch's CUDA backward faults on a width of 0
         # Nothing to compute, but each operand is owed a gradient. A named dtype keeps autocast off the sums.
         zero = sum(each[:0].sum(dtype=table.dtype) for each in (table, bags.sample_weights) if each is not None)
@@ -71,7 +89,7 @@ def list_ids(tables: Sequence[Tensor], batches: Sequence[Bags], pooling: Pooling
 
 
 def _terms(listing: Listing, span: Span, grad: Tensor, pooling: Pooling) -> tuple[Tensor, Tensor]:
-    """One table's ids and the gradient of each. Those that get none have the id after its last row."""
+    """Return one table's ids and the gradient of each. Those that get none have the id after its last row."""
     bags = (listing.owners[span.ids] - span.first_bag).clamp(min=0)
     terms = grad.to(torch.promote_types(grad.dtype, torch.float32))[bags]
     if listing.scales is not None:
@@ -79,30 +97,19 @@ def _terms(listing: Listing, span: Span, grad: Tensor, pooling: Pooling) -> tupl
     return listing.keys[span.ids] - span.first_key, terms
 
 
-def table_gradient(listing: Listing, span: Span, grad: Tensor, pooling: Pooling) -> Tensor:
-    """Dense, in at least fp32, and in operators that autograd can follow."""
-    return embedding_sums(*_terms(listing, span, grad, pooling), span.rows, 0, -1)
-
-
-def dots(table: Tensor, listing: Listing, grad: Tensor) -> Tensor:
-    """The gradient of the per-sample weights of a group's only table."""
+def _dots(listing: Listing, table: Tensor, grad: Tensor) -> Tensor:
     counted = listing.owners >= 0
     products = table[listing.keys * counted].float() * grad[listing.owners * counted].float()
-    return torch.where(counted, products.sum(1), 0).to(table.dtype)
+    return torch.where(counted, products.sum(1), 0).to(grad.dtype)
 
 
-def update_(
-    tables: Sequence[Tensor], listing: Listing, grads: Sequence[Tensor | None], step: Step, pooling: Pooling
-) -> None:
-    """Row-wise Adagrad's step if it has states, else SGD's, on the rows in the batch."""
-    for index, (table, span, grad) in enumerate(zip(tables, listing.spans, grads, strict=True)):
-        if grad is not None and span.id_count:
-            ids, terms = _terms(listing, span, grad, pooling)
-            rows, places = ids.long().unique(return_inverse=True)
-            rows = rows[rows < span.rows]
-            sums = embedding_sums(places, terms, len(rows), 0, -1)
-            if step.states:
-                squares = step.states[index][rows] + sums.square().mean(1)
-                step.states[index][rows] = squares.to(step.states[index].dtype)
-                sums = sums / (squares.sqrt() + step.eps)[:, None]
-            table[rows] = (table[rows] - step.lr * sums).to(table.dtype)
+def _update(step: Step, index: int, span: Span, ids: Tensor, terms: Tensor) -> None:
+    """Take row-wise Adagrad's step if there are states, and otherwise SGD's, on one table's rows in the batch."""
+    table, (rows, places) = step.tables[index], ids.long().unique(return_inverse=True)
+    rows = rows[rows < span.rows]
+    sums = embedding_sums(places, terms, len(rows), 0, -1)
+    if step.states:
+        squares = step.states[index][rows] + sums.square().mean(1)
+        step.states[index][rows] = squares.to(step.states[index].dtype)
+        sums = sums / (squares.sqrt() + step.eps)[:, None]
+    table[rows] = (table[rows] - step.lr * sums).to(table.dtype)

@@ -1,4 +1,7 @@
-"""The set-ups in which a fused optimizer would train wrongly, with no sign of it."""
+"""The set-ups in which a fused optimizer would train wrongly, with no sign of it.
+
+They show only in private names of torch's. `tests/ops/test_refusals.py` fails when one of those moves.
+"""
 
 import functools
 import gc
@@ -10,44 +13,46 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tuned_kernels.runtime import torch_internals
+from tuned_kernels.patching.instances import live_instances
+from tuned_kernels.patching.registry import Registry
+from tuned_kernels.state import current
 
 _INSTEAD = "or pass optimizer=None for ordinary gradients"
+
+# These patches are apart from those of `enable()`, since no setting may turn a refusal off. They are never undone.
+_registry = Registry(lambda message: current().journal.warn(message))
+_registry.apply()
 
 
 class _Instances:
     """The live instances of a class and its subclasses, which keep no list of them.
 
-    The first question searches the heap, and misses what `gc.freeze` has hidden. From then on the class notes each new
-    instance, so a process that never fuses an optimizer has its classes left alone.
+    The first question searches the heap. From then on the class notes each new instance, so a process that never fuses
+    an optimizer has its classes left alone.
     """
 
-    def __init__(self, base: type) -> None:
+    def __init__(self, base: type[Any]) -> None:
         self._base = base
-        self._found: weakref.WeakValueDictionary[int, Any] | None = None
 
     def any(self, guilty: Callable[[Any], bool]) -> bool:
-        found = self._search() if self._found is None else self._found
-        if not any(map(guilty, list(found.values()))):
+        if not any(map(guilty, list(self.found.values()))):
             return False
         gc.collect()  # it may be garbage
-        return any(map(guilty, list(found.values())))
+        return any(map(guilty, list(self.found.values())))
 
-    def _search(self) -> weakref.WeakValueDictionary[int, Any]:
-        found = self._found = weakref.WeakValueDictionary()
+    @functools.cached_property
+    def found(self) -> weakref.WeakValueDictionary[int, Any]:
+        for method in ("__init__", "__setstate__"):
+            _registry.offer_method(f"tables.{self._base.__name__}.{method}", self._base, method, self._noting)
+        return weakref.WeakValueDictionary({id(each): each for each in live_instances(self._base)})
 
-        def noting(original: Callable[..., None]) -> Callable[..., None]:
-            @functools.wraps(original)
-            def method(self: Any, *args: Any, **kwargs: Any) -> None:
-                original(self, *args, **kwargs)
-                found[id(self)] = self
+    def _noting(self, _: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def method(instance: Any, *args: Any, **kwargs: Any) -> None:
+            original(instance, *args, **kwargs)
+            self.found[id(instance)] = instance
 
-            return method
-
-        for name in ("__init__", "__setstate__"):
-            setattr(self._base, name, noting(getattr(self._base, name)))
-        found.update({id(each): each for each in gc.get_objects() if issubclass(type(each), self._base)})
-        return found
+        return method
 
 
 _scalers = _Instances(torch.amp.GradScaler)
@@ -56,7 +61,7 @@ _replicated: weakref.WeakKeyDictionary[Any, set[Tensor]] = weakref.WeakKeyDictio
 
 
 def refuse_loss_scaling() -> None:
-    if _scalers.any(torch_internals.has_scaled):
+    if _scalers.any(lambda scaler: getattr(scaler, "_scale", None) is not None):  # which its first `scale` sets
         raise RuntimeError(
             "EmbeddingTables with a fused optimizer cannot run with a GradScaler on: backward would update the tables "
             "from scaled gradients, before the scaler could unscale them or skip an overflow. "
@@ -66,7 +71,7 @@ def refuse_loss_scaling() -> None:
 
 def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
     """The tables must be the only copy of themselves, since the update reaches no other."""
-    if torch_internals.is_under_fsdp(layer.weights) or not all(table.is_leaf for table in tables):
+    if getattr(layer.weights, "_is_fsdp_managed_module", False) or not all(table.is_leaf for table in tables):
         raise RuntimeError(
             "EmbeddingTables with a fused optimizer cannot run under FSDP, DataParallel or a parametrization: "
             f"backward would update a temporary copy of the tables. Keep the layer out of the wrapper, {_INSTEAD}."
@@ -80,12 +85,12 @@ def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
 
 
 def _under_ddp(tensors: Sequence[Tensor]) -> bool:
-    if any(hasattr(tensor, "main_grad") for tensor in tensors):  # the mark of Megatron's wrapper
-        return True
-    running = torch_internals.running_ddp()  # which `gc.freeze` cannot have hidden
-    if running is not None and _replicates(running, tensors):
-        return True
-    return _wrappers.any(lambda wrapper: _replicates(wrapper, tensors))
+    running = DistributedDataParallel._active_ddp_module  # which `gc.freeze` cannot have hidden
+    return (
+        any(hasattr(tensor, "main_grad") for tensor in tensors)  # the mark of Megatron's wrapper
+        or (running is not None and _replicates(running, tensors))
+        or _wrappers.any(lambda wrapper: _replicates(wrapper, tensors))
+    )
 
 
 def _replicates(wrapper: Any, tensors: Iterable[Tensor]) -> bool:

@@ -4,11 +4,10 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor
 from triton import next_power_of_2
 
 from tuned_kernels.ops.bags import reference
-from tuned_kernels.ops.bags.batches import Bags, Step
+from tuned_kernels.ops.bags.batches import Bags, Dotted, Step
 from tuned_kernels.ops.bags.keys import BagBackwardKey, BagConfig, BagForwardKey
 from tuned_kernels.ops.bags.launch.backward import BagBackward
 from tuned_kernels.ops.bags.launch.forward import BagForward
@@ -26,7 +25,7 @@ _LONGEST_BAG = 40
 def _config(
     widths: tuple[int, ...], device: Device, threads: int, share: int, unroll: int, chunk: int = 0
 ) -> BagConfig:
-    """`share` elements of a row for each thread, and more threads if the widest row needs them."""
+    """Each thread holds `share` elements of a row. There are more threads if the widest row needs them."""
     tile = max(threads * share, next_power_of_2(max(widths)))
     threads = min(tile // share, _MOST_THREADS)
     fitting = max(32 * threads // tile, 2)  # what is in flight must fit a thread's registers
@@ -54,7 +53,7 @@ def bag_backward_configs(key: BagBackwardKey, device: Device) -> list[BagConfig]
 
 
 def _trial(key: BagForwardKey | BagBackwardKey, device: Device, tokens: int | None) -> Trial:
-    """A table of each width. The batches are large when they are timed, and small when they are checked."""
+    """There is a table of each width. Its batches are large when they are timed, and small when they are checked."""
     random, columns = Random(device), sum(key.widths)
     rows = 20 if device.interpreted else min(INPUT_BYTES // (columns * itemsize(key.table)), 2**18)
     timed_bags = tokens or (3 if device.interpreted else min(INPUT_BYTES // (columns * 4), 2**13))
@@ -71,22 +70,17 @@ def _trial(key: BagForwardKey | BagBackwardKey, device: Device, tokens: int | No
         *timed, checked = ((tables, draw(size)) for size in sizes)
         return Trial(timed, lambda: checked)
 
-    def from_zeros(targets: list[Tensor], batch: tuple[Any, ...]) -> tuple[Any, ...]:
-        states = [table.new_zeros(rows, dtype=torch.float32) for table in tables]
-        return targets, *batch, Step(-1.0, 1e-5, states if key.update == "rowwise_adagrad" else None)
+    def backward_arguments(size: int) -> tuple[Any, ...]:
+        grads = [random.normal(key.table, size, width) for width in key.widths]
+        return reference.list_ids(tables, draw(size), key.pooling), grads
 
-    *batches, last = (
-        (
-            reference.list_ids(tables, draw(size), key.pooling),
-            [random.normal(key.table, size, each) for each in key.widths],
-        )
-        for size in sizes
-    )
-    targets, dotted = list(map(torch.zeros_like, tables)), tables[0] if key.pooling == "weighted" else None
-    return Trial(
-        [from_zeros(targets, batch) for batch in batches],
-        lambda: (*from_zeros(list(map(torch.zeros_like, tables)), last), dotted),
-    )
+    def step_from_zeros() -> Step | None:
+        states = [table.new_zeros(rows, dtype=torch.float32) for table in tables] if "adagrad" in key.update else None
+        return None if key.update == "gradient" else Step(list(map(torch.zeros_like, tables)), states, 1.0, 1e-5)
+
+    (*batches, last), step = map(backward_arguments, sizes), step_from_zeros()
+    dotted = Dotted(tables[0], last[1][0]) if key.pooling == "weighted" else None
+    return Trial([(*batch, step) for batch in batches], lambda: (*last, step_from_zeros(), dotted))
 
 
 FAMILY = Family(

@@ -28,13 +28,6 @@ class TableRunsSpec:
     pdl: bool
 
 
-@dataclass(frozen=True)
-class DotSpec:
-    tile_ids: int
-    tile_columns: int
-    vector: int
-
-
 class RunsRecord(NamedTuple):
     """What is left to sum of one table. Tensors are given by their addresses.
 
@@ -135,10 +128,10 @@ def dot_rows(
 ) -> None:
     """dots[i] = table[id i] · grad[its bag] in fp32, which is the gradient of one table's per-sample weights.
 
-    A program owns a few ids, and reads both rows of each once.
+    The spec is a `Tile`. A program owns as many ids as that has rows, and reads both rows of each once.
     """
-    positions = tl.program_id(0).to(tl.int64) * spec.tile_ids + tl.arange(0, spec.tile_ids)[:, None]
-    columns = tl.arange(0, spec.tile_columns)[None, :]
+    positions = tl.program_id(0).to(tl.int64) * spec.rows + tl.arange(0, spec.rows)[:, None]
+    columns = tl.arange(0, spec.columns)[None, :]
     present = positions < count
     rows, bags = tl.load(keys + positions, present, 0), tl.load(owners + positions, present, NO_BAG)
     wanted = (bags != NO_BAG) & (columns < row_vectors * spec.vector)

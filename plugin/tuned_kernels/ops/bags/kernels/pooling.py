@@ -6,20 +6,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tuned_kernels.ops.bags.batches import Tile
 from tuned_kernels.ops.bags.kernels.records import Column, at, read_record
 from tuned_kernels.runtime.dependent_launch import await_previous
 
 
 @dataclass(frozen=True)
-class PoolTile:
-    bags: int
-    columns: int
-    vector: int  # elements that one aligned load takes
-
-
-@dataclass(frozen=True)
 class PoolSpec:
-    tiles: tuple[PoolTile, ...]
+    tiles: tuple[Tile, ...]
     table: tl.dtype
     mean: bool
     weighted: bool
@@ -77,7 +71,7 @@ def _pool_tile(
     unroll: tl.constexpr = spec.unroll
     columns = tl.arange(0, tile.columns)[None, :]
     inside = columns < width
-    bags = program.to(tl.int64) * tile.bags + tl.arange(0, tile.bags)[:, None]
+    bags = program.to(tl.int64) * tile.rows + tl.arange(0, tile.rows)[:, None]
     present = bags < bag_count
     begin = tl.load(bounds + 2 * (first_bag + bags), present, 0)
     length = tl.load(bounds + 2 * (first_bag + bags) + 1, present, 0) - begin

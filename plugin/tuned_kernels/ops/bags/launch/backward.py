@@ -1,14 +1,16 @@
 """Launch the backward of a group of tables: one sort for all, then their runs, level by level."""
 
+import functools
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from tuned_kernels.ops.bags.batches import Listing, Step, bag_vector, tile_shape
+from tuned_kernels.ops.bags.batches import Dotted, Listing, Step, bag_vector, tile_for
 from tuned_kernels.ops.bags.kernels.backward import (
-    DotSpec,
     LineUpSpec,
     TableRunsSpec,
     dot_rows,
@@ -21,15 +23,10 @@ from tuned_kernels.ops.bags.launch.records import upload
 from tuned_kernels.ops.embeddings.kernels.run_sum import RunSumSpec
 from tuned_kernels.runtime.build import Launch, Variant
 from tuned_kernels.runtime.device import Device
-from tuned_kernels.runtime.layout import RowReader, pointer
+from tuned_kernels.runtime.layout import VECTOR_BYTES, RowReader, aligned, pointer
 
 _LINED_UP = 1024  # entries for each program
 _DOT_TILES = 4  # `dot_rows` has no loop, so it keeps its loads in flight with a larger tile
-
-
-def _dot_spec(key: BagBackwardKey, config: BagConfig) -> DotSpec:
-    (width,) = key.widths
-    return DotSpec(*tile_shape(width, _DOT_TILES * config.tile), bag_vector(width))
 
 
 class BagBackward:
@@ -38,16 +35,16 @@ class BagBackward:
         pdl = device.has_pdl
 
         def tile(width: int, chunk: int, scaled: bool) -> RunSumSpec:
-            chunks, columns = tile_shape(width, config.tile)
+            shape = tile_for(width, config.tile)
             return RunSumSpec(
                 width=width,
-                grad_vector=bag_vector(width),
-                table_vector=bag_vector(width),
+                grad_vector=shape.vector,
+                table_vector=shape.vector,
                 accumulate=key.update != "gradient",
                 chunk=chunk,
                 unroll=config.unroll,
-                tile_chunks=chunks,
-                tile_columns=columns,
+                tile_chunks=shape.rows,
+                tile_columns=shape.columns,
                 pdl=pdl,
                 burst=config.burst,
                 scaled=scaled,
@@ -55,82 +52,73 @@ class BagBackward:
                 adaptive=key.update == "rowwise_adagrad",
             )
 
-        def summing(grad: str, chunk: int, scaled: bool, dependent: bool) -> Variant:
+        def summing(grad: str, chunk: int, scaled: bool, launch_pdl: bool) -> Variant:
             tiles = tuple(tile(width, chunk, scaled) for width in key.widths)
             spec = TableRunsSpec(tiles, getattr(tl, grad), getattr(tl, key.table), pdl)
-            return Variant(sum_table_runs, (words,), spec, config.warps, dependent)
+            return Variant(sum_table_runs, (words,), spec, config.warps, launch_pdl)
 
         words, ints, floats = (pointer(dtype, 1) for dtype in ("int64", "int32", "float32"))
         lining_up = LineUpSpec(_LINED_UP, key.pooling == "mean", key.pooling == "weighted")
         found = {
             "line_up": Variant(line_up, (ints, words, ints, floats, words, floats), lining_up, warps=8),
-            "sum": summing(key.table, config.chunk, scaled=key.pooling != "sum", dependent=False),  # it follows a copy
-            "join": summing("float32", config.join_chunk, scaled=False, dependent=pdl),
+            "sum": summing(key.table, config.chunk, scaled=key.pooling != "sum", launch_pdl=False),  # it follows a copy
+            "join": summing("float32", config.join_chunk, scaled=False, launch_pdl=pdl),
         }
         if key.pooling == "weighted":
-            spec = _dot_spec(key, config)
+            spec = tile_for(key.widths[0], _DOT_TILES * config.tile)
             rows = pointer(key.table, spec.vector)
             found["dot"] = Variant(dot_rows, (ints, ints, rows, rows, pointer(key.table, 1)), spec, config.warps)
         return found
 
     def __init__(self, key: BagBackwardKey, config: BagConfig, device: Device, launches: dict[str, Launch]) -> None:
-        self._launches = launches
-        self._key, self._config = key, config
-        self._readers: dict[int, RowReader] = {}
+        self._key, self._config, self._launches = key, config, launches
+        self._reader = functools.cache(lambda width: RowReader(width, key.table, bag_vector(width)))
 
     def run(
-        self,
-        tables: Sequence[Tensor | None],
-        listing: Listing,
-        grads: Sequence[Tensor | None],
-        step: Step,
-        dotted: Tensor | None = None,
-    ) -> tuple[Sequence[Tensor | None], list[Tensor] | None, Tensor | None]:
-        """The tables, the states and, if their table is given as `dotted`, the per-sample weights' gradient."""
-        self._sum(tables, listing, grads, step)
-        return (
-            tables,
-            step.states,
-            None if dotted is None or grads[0] is None else self._dots(dotted, listing, grads[0]),
-        )
+        self, listing: Listing, grads: Sequence[Tensor | None], step: Step | None = None, dotted: Dotted | None = None
+    ) -> tuple[Sequence[Tensor | None], Sequence[Tensor] | None, Tensor | None]:
+        """Take an optimizer's step in place or, if the key asks for none, make the tables' dense gradients.
 
-    def _sum(
-        self, tables: Sequence[Tensor | None], listing: Listing, grads: Sequence[Tensor | None], step: Step
-    ) -> None:
-        """Write each touched row's gradient into `tables`, which hold zeros, or take the optimizer's step on them.
-
-        Tables and states are dense and aligned. A table whose entry of `grads` is None is left out.
+        It returns the tables or their gradients, Adagrad's states, and the per-sample weights' gradient. A table whose
+        entry of `grads` is None is left out. The step's tables and states are dense and aligned.
         """
-        states: Sequence[Tensor | None] = step.states or [None] * len(tables)
+        tables, states, lr, eps = step or (self._zeros(listing, grads), None, 0.0, 0.0)
         sources: list[Source] = [
-            (table, state, *self._read(grad), span)
-            for table, state, grad, span in zip(tables, states, grads, listing.spans, strict=True)
+            (table, states[index] if states else None, *self._read(grad), span)
+            for index, (table, grad, span) in enumerate(zip(tables, grads, listing.spans, strict=True))
             if table is not None and grad is not None and span.id_count
         ]
-        if not sources:
-            return
-        entries, scales = self._line_up(listing)  # first, so that the GPU works while the records are made
-        levels = plan_levels(sources, entries, scales, self._key.widths, self._config)
-        launch = self._launches["sum"]
-        for records, programs in zip(upload(list(levels.records), entries.device), levels.grids, strict=True):
-            launch(programs, 1, (records,), len(sources), step.lr, step.eps)
-            launch = self._launches["join"]
+        if sources:
+            entries, scales = self._line_up(listing)  # first, so that the GPU works while the records are made
+            levels, grids, _scratch = plan_levels(sources, entries, scales, self._key.widths, self._config)
+            for level, records in enumerate(upload(list(levels), entries.device)):
+                self._launches["join" if level else "sum"](grids[level], 1, (records,), len(sources), lr, eps)
+        return tables, states, self._dots(listing, *dotted) if dotted else None
 
-    def _dots(self, table: Tensor, listing: Listing, grad: Tensor) -> Tensor:
-        """The gradient of the per-sample weights of a group's only table, which is dense and aligned."""
-        spec, count = _dot_spec(self._key, self._config), listing.spans[0].id_count
+    def _zeros(self, listing: Listing, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Return a zeroed gradient for each table whose output has one, all from one buffer, which one launch fills."""
+        pairs = zip(listing.spans, grads, strict=True)
+        shapes = [None if grad is None else (span.rows, grad.shape[1]) for span, grad in pairs]
+        sizes = (math.prod(shape) if shape else 0 for shape in shapes)
+        *starts, end = accumulate((size + -size % VECTOR_BYTES for size in sizes), initial=0)
+        buffer = listing.keys.new_zeros(end, dtype=getattr(torch, self._key.table))
+        return [
+            buffer.as_strided(shape, (shape[1], 1), start) if shape else None
+            for shape, start in zip(shapes, starts, strict=True)
+        ]
+
+    def _dots(self, listing: Listing, table: Tensor, grad: Tensor) -> Tensor:
+        """Return the gradient of the per-sample weights of a group's only table."""
+        spec, count = tile_for(self._key.widths[0], _DOT_TILES * self._config.tile), listing.spans[0].id_count
         grad, grad_stride = self._read(grad)
         dots = table.new_empty(count)
-        tensors = (listing.keys, listing.owners, table, grad, dots)
-        self._launches["dot"](-(-count // spec.tile_ids), 1, tensors, table.shape[1] // spec.vector, grad_stride, count)
+        tensors = (listing.keys, listing.owners, aligned(table), grad, dots)
+        self._launches["dot"](-(-count // spec.rows), 1, tensors, table.shape[1] // spec.vector, grad_stride, count)
         return dots
 
     def _read(self, grad: Tensor) -> tuple[Tensor, int]:
-        """The gradient itself, unless its rows have gaps or start off a vector; and their stride in vectors."""
-        width = grad.shape[1]
-        if width not in self._readers:
-            self._readers[width] = RowReader(width, self._key.table, bag_vector(width))
-        grad, layout = self._readers[width].read(grad)
+        """Return the gradient, as a copy if its rows have gaps or start off a vector, and their stride in vectors."""
+        grad, layout = self._reader(grad.shape[1]).read(grad)
         return grad, layout[0]
 
     def _line_up(self, listing: Listing) -> tuple[Tensor, Tensor | None]:

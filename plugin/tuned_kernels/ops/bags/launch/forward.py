@@ -7,11 +7,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tuned_kernels.ops.bags.batches import Bags, Listing, Span, bag_vector, lay_out, tile_shape, tiles_for
+from tuned_kernels.ops.bags import inputs
+from tuned_kernels.ops.bags.batches import Bags, Listing, Span, lay_out, tile_for, tiles_for
 from tuned_kernels.ops.bags.kernels.listing import ListRecord, ListSpec, list_ids
-from tuned_kernels.ops.bags.kernels.pooling import PoolRecord, PoolSpec, PoolTile, pool_bags
+from tuned_kernels.ops.bags.kernels.pooling import PoolRecord, PoolSpec, pool_bags
 from tuned_kernels.ops.bags.keys import BagConfig, BagForwardKey
-from tuned_kernels.ops.bags.launch.records import first_programs, side_by_side, upload
+from tuned_kernels.ops.bags.launch.records import first_programs, upload
 from tuned_kernels.runtime.build import Launch, Variant
 from tuned_kernels.runtime.device import Device
 from tuned_kernels.runtime.layout import pointer
@@ -26,7 +27,7 @@ class BagForward:
         pdl, table = device.has_pdl, getattr(tl, key.table)
         mean, weighted = key.pooling == "mean", key.pooling == "weighted"
         listing = ListSpec(_LISTED, getattr(tl, key.ids), table if weighted else None, pdl)
-        tiles = tuple(PoolTile(*tile_shape(width, config.tile), bag_vector(width)) for width in key.widths)
+        tiles = tuple(tile_for(width, config.tile) for width in key.widths)
         pooling = PoolSpec(tiles, table, mean, weighted, config.unroll, pdl)
         words, ints, floats = (pointer(dtype, 1) for dtype in ("int64", "int32", "float32"))
         return {
@@ -38,8 +39,8 @@ class BagForward:
         self._list, self._pool = launches["list"], launches["pool"]
         self._key, self._config = key, config
 
-    def run(self, tables: Sequence[Tensor], batches: Sequence[Bags]) -> tuple[list[Tensor], Listing, Tensor]:
-        """The pooled rows, the listing, and two words that say whether the offsets and the ids are sound.
+    def run(self, tables: Sequence[Tensor], batches: Sequence[Bags]) -> tuple[list[Tensor], Listing]:
+        """Return the pooled rows and the listing. Bad ids or offsets are an error, which `inputs.enforce` describes.
 
         Tables are dense and aligned, offsets and per-sample weights are dense, and some table has a bag.
         """
@@ -53,19 +54,19 @@ class BagForward:
             firsts, kinds, _addresses(tables), rows, widths, first_keys, _addresses(outputs), sizes, first_bags
         )
         listing, list_programs = _list_records(batches, spans)
-        blocks = [_ALL_SOUND, side_by_side(listing), side_by_side(pooling)]
+        blocks = [_ALL_SOUND, *(np.array(fields, np.int64).T for fields in (listing, pooling))]  # table after table
         verdicts, to_list, to_pool = upload(blocks, tables[0].device)
 
         id_count, bag_count = spans[-1].ids.stop, spans[-1].bags.stop
         keys, owners, bounds = (
             verdicts.new_empty(size, dtype=torch.int32) for size in (id_count, id_count, 2 * bag_count)
         )
-        scales = None
-        if self._key.pooling != "sum":
-            scales = keys.new_empty(bag_count if self._key.pooling == "mean" else id_count, dtype=torch.float32)
+        scale_count = bag_count if self._key.pooling == "mean" else id_count
+        scales = None if self._key.pooling == "sum" else keys.new_empty(scale_count, dtype=torch.float32)
         self._list(list_programs, 1, (to_list, verdicts, keys, owners, scales, bounds), len(tables))
         self._pool(pool_programs, 1, (to_pool, keys, scales, bounds), len(tables))
-        return outputs, Listing(keys, owners, scales, spans), verdicts
+        inputs.enforce(verdicts, tables, batches)
+        return outputs, Listing(keys, owners, scales, spans)
 
 
 def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
@@ -73,8 +74,8 @@ def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
 
 
 def _list_records(batches: Sequence[Bags], spans: Sequence[Span]) -> tuple[ListRecord, int]:
-    """And the grid."""
-    ids, offsets, sizes, padding_ids, weights, stretched = zip(*batches, strict=True)
+    """Return the records of `list_ids`, and its number of programs."""
+    ids, offsets, sizes, padding_ids, weights, stretched, _ = zip(*batches, strict=True)
     first_keys, rows, first_ids, counts, first_bags, _ = zip(*spans, strict=True)
     firsts, grid = first_programs([-(-most // _LISTED) for most in map(max, counts, sizes)])
     records = ListRecord(

@@ -4,7 +4,6 @@ A step of many small tables is bound by the host, so all tables and levels are w
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,15 +20,13 @@ _ENTRY_BYTES, _FP32_BYTES = 8, 4
 Source = tuple[Tensor, Tensor | None, Tensor, int, Span]
 
 
-class Levels(NamedTuple):
-    records: NDArray[np.int64]  # by level, table and field
-    grids: list[int]
-    scratch: Tensor  # which the records point into
-
-
 def plan_levels(
     sources: Sequence[Source], entries: Tensor, scales: Tensor | None, classes: tuple[int, ...], config: BagConfig
-) -> Levels:
+) -> tuple[NDArray[np.int64], list[int], Tensor]:
+    """Return the records by level, table and field, and each level's number of programs.
+
+    The records point into the third result, which the caller must keep until it has launched every level.
+    """
     described = [
         (table.data_ptr(), 0 if state is None else state.data_ptr(), grad.data_ptr(), stride, table.shape[1], *span)
         for table, state, grad, stride, span in sources
@@ -58,11 +55,11 @@ def plan_levels(
     field.grad_stride[0], field.grad_stride[1:] = strides, widths // vectors
     if scales is not None:
         field.scales[0] = scales.data_ptr() + first_ids * _FP32_BYTES
-    return Levels(records, programs.sum(1).tolist(), scratch)
+    return records, programs.sum(1).tolist(), scratch
 
 
 def _shrinking(first: NDArray[np.int64], config: BagConfig) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each level's chunk, and its entries of each table, with a last row of zeros. A boundary leaves two sides."""
+    """Return each level's chunk, and its entries of each table, then a row of zeros. A boundary leaves two sides."""
     chunks: list[list[int]] = []
     counts, most = [first], int(first.max())
     while most:

@@ -8,24 +8,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tuned_kernels.ops.bags.kernels.records import Column
-
 _LARGEST_INLINE = 2**16
 
 
-def side_by_side(columns: Sequence[Column]) -> NDArray[np.int64]:
-    """A record for each table."""
-    return np.array(columns, np.int64).T
-
-
 def first_programs(programs: Sequence[int]) -> tuple[list[int], int]:
-    """From each table's number of programs, its first one, and the grid."""
+    """Given each table's number of programs, return each table's first program, and the number of all."""
     *firsts, grid = accumulate(programs, initial=0)
     return firsts, grid
 
 
 def upload(blocks: Sequence[NDArray[np.int64]], place: torch.device) -> Sequence[Tensor]:
-    """A flat tensor for each block of fields, all in one copy. No block is empty."""
+    """Return a flat tensor for each block of fields, all in one copy. No block is empty."""
     on_host = torch.from_numpy(np.concatenate(blocks, axis=None))
     return _to_device(on_host, place).split_with_sizes([block.size for block in blocks])
 
@@ -41,7 +34,7 @@ def _to_device(on_host: Tensor, place: torch.device) -> Tensor:
 
 
 def spell_out(fields: list[int], place: torch.device) -> Tensor:
-    """As kernel arguments, which a CUDA graph keeps. A captured copy would read host memory that is long reused."""
+    """Send the fields as kernel arguments, which a CUDA graph keeps. A captured copy would read stale host memory."""
     uploaded = torch.zeros(len(fields), dtype=torch.int64, device=place)
     torch._foreach_add_(uploaded.unbind(), fields)
     return uploaded

@@ -12,8 +12,11 @@ enter_environment() {
     source "$1/bin/activate"
     if ! cat pyproject.toml "$pins" | cmp -s - "$1/installed.txt"; then
         echo "Installing into $1 ..." >&2
-        # In one command, so that a torch which needs a certain Triton gets it.
         pip install --quiet --requirement "$pins" --editable ".[$2]"
+        # A GPU build of torch has brought its own Triton, which must stay. A CPU build brings none.
+        if ! python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("triton"))'; then
+            pip install --quiet --requirement "$pins" --editable ".[$2,triton]"
+        fi
         cat pyproject.toml "$pins" > "$1/installed.txt"
     fi
 }

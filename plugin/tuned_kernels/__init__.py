@@ -18,16 +18,27 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import torch  # noqa: F401  (first, as it may turn the plugin on, which imports the modules below)
 
+    return globals().setdefault(name, _package(name) if name in ("nn", "ops") else _function(name))
+
+
+def _package(name: str) -> Any:
+    from tuned_kernels import requirements
+
+    requirements.require_triton()
     if name == "nn":
         import tuned_kernels.nn
-    elif name == "ops":
-        import tuned_kernels.ops  # noqa: F401
-    elif name in ("freeze", "report", "step"):
-        from tuned_kernels import session
-
-        return globals().setdefault(name, getattr(session, name))
     else:
-        from tuned_kernels import startup
-
-        return globals().setdefault(name, getattr(startup, name))
+        import tuned_kernels.ops  # noqa: F401
     return sys.modules[f"{__name__}.{name}"]  # it is no attribute of ours until its import has ended
+
+
+def _function(name: str) -> Any:
+    from tuned_kernels import requirements, startup, without_triton
+
+    if name not in ("freeze", "report", "step"):
+        return getattr(startup, name)
+    if requirements.triton_problem():
+        return getattr(without_triton, name)
+    from tuned_kernels import session
+
+    return getattr(session, name)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from tuned_kernels import settings
+from tuned_kernels import requirements, settings
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.reporting.journal import log
 from tuned_kernels.settings import flags
@@ -78,7 +78,11 @@ def _argument_patches() -> Registry:
 
 @functools.cache
 def _session() -> ModuleType:
-    """Return the session, with the built-in patches registered."""
+    """Return the session, with the built-in patches registered, or its stand-in if there is no usable Triton."""
+    if requirements.triton_problem():
+        from tuned_kernels import without_triton
+
+        return without_triton
     from tuned_kernels import session
     from tuned_kernels_patches import layers
 

@@ -104,14 +104,23 @@ def test_accelerate_refuses_a_bad_block(case, tmp_path, refusal):
     assert message in refusal(arguments.accelerate_config(config_args.load_config_from_file), "a.yaml")
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.skipif(not importlib.util.find_spec("megatron.training"), reason="this megatron-core has no YAML")
-def test_megatron_refuses_a_bad_block(tmp_path, refusal, capsys):
-    from megatron.training.yaml_arguments import load_yaml
-
-    capsys.readouterr()
-    for text, message in BAD_YAML.values():
-        (tmp_path / "a.yaml").write_text(f"tuned_kernels:\n{textwrap.indent(text, '  ')}")
-        assert message in refusal(arguments.megatron_yaml(pytest.fail, load_yaml), "a.yaml")
+def test_megatron_refuses_a_bad_block(tmp_path):
+    source = """
+        import sys, pytest, torch
+        from megatron.training.yaml_arguments import load_yaml
+        for path in sys.argv[2:]:
+            with pytest.raises(SystemExit) as ended:
+                load_yaml(path)
+            print("refused:", ended.value.code, ended.value)
+    """
+    for name, (text, _) in BAD_YAML.items():
+        (tmp_path / name).write_text(f"tuned_kernels:\n{textwrap.indent(text, '  ')}")
+    lines = run_python(source, "--yaml-cfg", *BAD_YAML).stdout.splitlines()
+    refusals = [line for line in lines if line.startswith("refused: 2 ")]
+    for line, (_, message) in zip(refusals, BAD_YAML.values(), strict=True):
+        assert message in line
 
 
 @pytest.mark.parametrize("key", ["tuned_kernels", "use_tuned_kernels"])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tuned_kernels import __version__, settings
+from tuned_kernels import __version__, requirements, settings
 from tuned_kernels.cli import demo, launch, report
 from tuned_kernels.cli.errors import CommandError
 from tuned_kernels.settings import flags
@@ -42,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _run(options: argparse.Namespace) -> None:
     if options.name == "report":
         report.run(options.folder)
+    elif problem := requirements.triton_problem():
+        raise CommandError(problem)
     elif options.name == "demo":
         demo.run()
     elif options.name == "doctor":

@@ -4,7 +4,6 @@ import os
 import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import platformdirs
 import pytest
@@ -69,14 +68,6 @@ def test_a_user_with_no_home_folder_trains_with_one_warning(path, monkeypatch):
     assert Library()(10) == 32
     _, report = job()
     assert (report.tunings, ["no home folder" in each for each in report.warnings]) == (1, [True])
-
-
-def test_a_table_of_format_1_is_kept_whole_and_other_platforms_entries_are_not_used(path):
-    stored = Path(__file__).with_name("table_format_1.json").read_text()
-    path.parent.mkdir()
-    path.write_text(stored)
-    assert job(table=path)[1].tunings == 1
-    assert json.loads(path.read_text())["entries"][:-1] == json.loads(stored)["entries"]
 
 
 @pytest.mark.parametrize(

@@ -25,10 +25,9 @@ class _Loader(yaml.SafeLoader):
         self._total = 0
         self._sizes: dict[yaml.Node, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         before, is_alias = self._total, self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
-        assert node is not None
         if is_alias:
             self._total += self._sizes.get(node, LARGEST_FILE)  # an anchor that has no size yet contains this alias
         else:

@@ -5,6 +5,7 @@ Nothing in its config is shrunk, so every kind of layer is there, with the job's
 
 import copy
 import importlib.util
+import inspect
 import os
 import re
 from pathlib import Path
@@ -65,9 +66,11 @@ def build(config: Any, dtype: torch.dtype, place: torch.device) -> torch.nn.Modu
 def run_forward(model: Any, place: torch.device) -> None:
     ids = torch.ones(1, _TOKENS, dtype=torch.int64, device=place)
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    # With labels, a language model computes its loss, as it does in the job.
+    labels = {"labels": ids} if model.can_generate() and "labels" in inspect.signature(model.forward).parameters else {}
     # Nothing is saved for a backward, so a matrix that an operator makes dense is freed at once.
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
-        model(input_ids=ids, use_cache=False, **decoder)
+        model(input_ids=ids, use_cache=False, **decoder, **labels)
 
 
 def _model_class(config: Any) -> Any:

@@ -1,6 +1,5 @@
 """Layers that exist already, or have a `forward` of their own: a patch of their class would miss them in silence."""
 
-import gc
 import inspect
 import weakref
 from collections import Counter
@@ -9,14 +8,14 @@ from typing import Any
 
 import torch
 
+from tuned_kernels.patching.instances import live_instances
 from tuned_kernels.patching.registry import Registry
 
 _OWN_FORWARDS = ("_old_forward", "forward")  # under one of Accelerate's hooks, the first is the one that computes
 
 
 def every_layer() -> list[torch.nn.Module]:
-    """Not by `isinstance`, which asks each object for its `__class__`, and a proxy may raise."""
-    return [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module) and "_modules" in vars(each)]
+    return [each for each in live_instances(torch.nn.Module) if "_modules" in vars(each)]
 
 
 class LiveLayers:

@@ -1,7 +1,7 @@
 """All that lasts from one `enable()` to the next, and who owns each part. `restart` makes it afresh."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -40,6 +40,7 @@ class State:
         self.foreign = ForeignTunings(self.tuner)
         self.freeze: Freeze | None = None  # the latest
         self.edits: defaultdict[str, Edits] = defaultdict(Edits)  # by patch
+        self.probes: Counter[str] = Counter()  # how often each patch has had the recogniser run the stock code
         self.on_change: set[Callable[[], None]] = set()  # each call site that has bound a call adds its `forget`
 
     @property

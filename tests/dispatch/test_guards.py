@@ -1,6 +1,7 @@
 """A repeated call takes the bound call of its guard, and still follows all that decides its result."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as tk
 from helpers import DEVICE, randn, route_small_calls
+from tuned_kernels import session
 from tuned_kernels.dispatch.site import CallSite
 from tuned_kernels_patches.recognition import engine
 from tuned_kernels_patches.recognition.norms import NORMS
@@ -243,3 +245,55 @@ def test_a_repeated_small_look_up_is_not_bound_again_and_a_large_one_goes_to_tri
     tk.enable(route="always", include=("torch.embedding",))
     torch.testing.assert_close(result(layer, small), stock[0])
     assert routes() == (2, 2)
+
+
+SCALE = 1
+
+
+def scaled(self, x):
+    return plain(self, x) * SCALE
+
+
+REPLACEMENTS = {
+    "a class's eps": lambda layer, _: setattr(type(layer), "shared", 0.5),
+    "a helper method": lambda layer, _: setattr(type(layer), "helper", lambda self, x: 2 * plain(self, x)),
+    "an instance's helper": lambda layer, _: setattr(layer, "helper", lambda x: layer.weight * x),
+    "an eps by a property": lambda layer, _: setattr(type(layer), "eps", property(lambda self: 0.5)),
+    "a global": lambda _, patch: patch.setitem(globals(), "SCALE", 2),
+    "a helper function": lambda _, patch: patch.setitem(globals(), "plain", lambda self, x: self.weight * x),
+    "a function of torch": lambda _, patch: patch.setattr(torch, "rsqrt", torch.exp),
+}
+
+
+@pytest.mark.parametrize("replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
+def test_whatever_the_code_uses_may_be_replaced_after_its_first_call(replace, monkeypatch):
+    def helper(self, x):
+        return (
+            scaled(self, x)
+            if self.shared == 1
+            else self.weight * x * torch.rsqrt(x.pow(2).mean(-1, True) + self.shared)
+        )
+
+    pair, x = layers(classes(lambda self, x: self.helper(x), helper=helper, shared=1)), randn(3, WIDTH)
+    assert_alike_twice(*pair, x)
+    assert routes() == (2, 0)
+    before = pair[0](x)
+    for layer in pair:
+        replace(layer, monkeypatch)
+    assert not torch.allclose(pair[0](x), before)
+    assert_alike_twice(*pair, x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_swapped_forward_that_names_globals_of_its_own_module_can_be_scripted():
+    class Gated(nn.Module):
+        def forward(self, x, gate):
+            return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1) * nn.functional.silu(gate)
+
+    arguments = randn(3, WIDTH), randn(3, WIDTH)
+    expected = Gated()(*arguments)
+    session.patches.offer_method("test.gated", Gated, "forward", functools.partial(engine.for_forward, NORMS, Gated))
+    tk.enable(include="test.gated*")
+    for layer in (Gated(), torch.jit.script(Gated())):
+        torch.testing.assert_close(layer(*arguments), expected)
+    assert routes() == (0, 1)

@@ -123,3 +123,27 @@ def between_parallel_linears(rank, join):
 def test_results_of_collectives_in_flight_are_waited_for_and_run_on_the_kernels():
     for report in run_ranks(between_parallel_linears, 2, on_cpu=True):
         assert [report["calls"][op] for op in ("rms_norm", "layer_norm")] == [{"triton": 1, "torch": 0}] * 2
+
+
+class OneUnused(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.norm = torch.nn.Linear(8, 8), torch.nn.LayerNorm(8)
+        self.table, self.bags = torch.nn.Embedding(3, 8), torch.nn.EmbeddingBag(3, 8)
+
+    def forward(self, x):
+        ids = torch.tensor([[1, 2]])
+        return self.used(x), self.norm(x), self.table(ids), self.bags(ids)
+
+
+def leave_outputs_out_of_the_loss(rank, join):
+    join()
+    tk.enable()
+    model = torch.nn.parallel.DistributedDataParallel(OneUnused(), find_unused_parameters=True)
+    model(torch.randn(2, 8))[0].sum().backward()
+    with_gradients = [name for name, each in model.module.named_parameters() if each.grad is not None]
+    return with_gradients, [tk.report().calls[op]["triton"] for op in ("layer_norm", "embedding", "embedding_bag")]
+
+
+def test_under_ddp_a_layer_whose_output_is_not_in_the_loss_gets_no_gradient():
+    assert run_ranks(leave_outputs_out_of_the_loss, 2, on_cpu=True) == [(["used.weight", "used.bias"], [1, 1, 1])] * 2

@@ -15,12 +15,13 @@ from tuned_kernels.dispatch import fallback, in_place
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, CallSite
 from tuned_kernels.patching.registry import Declined
+from tuned_kernels.state import current
 from tuned_kernels_patches.recognition import probing, reading
 from tuned_kernels_patches.recognition.pattern import Match, Operands, Pattern, argument
 
 Function = Callable[..., Any]
 
-_MOST_PROBES = 256  # for one class, against an argument or attribute that changes at every call
+_MOST_PROBES = 256  # for one patch, against an argument or attribute that changes at every call
 _ABSENT = object()
 _NO_LAYER = torch.nn.Module()
 
@@ -77,7 +78,7 @@ class _Recogniser:
         self._flags: list[str] = []  # those that are constants
         self._paths = ["__class__"]  # from a layer to its flags, and then to the code of its methods and properties
         self._read_flags = self._read_outside = operator.attrgetter("__class__")
-        self._asks, self._surveyed, self._probes = False, False, 0
+        self._asks = self._surveyed = False
 
     def accepted(self) -> "_Recogniser":
         if self._code.refusal:
@@ -102,7 +103,10 @@ class _Recogniser:
             return self._site.call((arguments, flags, outside, self._asks and _attribute_names(layer)), *operands)
         except _NotSurveyed:
             self._survey(layer)
+        try:
             return self.call(layer, args, kwargs)
+        finally:
+            self._surveyed = False
 
     def _survey(self, layer: Any) -> None:
         """Read the code again, as a script may have replaced a part of it, and widen the guard to this layer."""
@@ -116,8 +120,8 @@ class _Recogniser:
             elif inspect.isfunction(shared) or isinstance(shared, classmethod):
                 behaviours.append(f"{name}.__func__")
                 code.refusal = f"an instance has a {name} of its own" if name in own else code.refusal
-            elif name in self._held or isinstance(own.get(name), Tensor) or (name in present and name not in own):
-                held.append(name)  # a parameter that is None here may be a tensor in another instance
+            elif name in self._held or _is_operand(getattr(layer, name, _ABSENT), name in present and name not in own):
+                held.append(name)
             else:
                 flags.append(name)
         if (held, flags + behaviours, code.paths) != (self._held, self._paths, self._code.paths):
@@ -129,7 +133,6 @@ class _Recogniser:
     def _bind(self, constants: Any, *given: Tensor | None) -> Bound | str:
         if not self._surveyed:
             raise _NotSurveyed
-        self._surveyed = False
         if self._code.refusal:
             return f"{self._name}: {self._code.refusal}"
         arguments, flags, _, present = constants
@@ -164,8 +167,8 @@ class _Recogniser:
             raise Declined("it reads a tensor that is not floating-point")
         if first.is_cuda and torch.is_autocast_enabled() and torch.cuda.is_current_stream_capturing():
             raise ValueError("a first call under autocast needs the GPU for its probe, and a graph is being captured")
-        self._probes += 1
-        if self._probes > _MOST_PROBES:
+        current().probes[self._patch] += 1
+        if current().probes[self._patch] > _MOST_PROBES:
             raise Declined("its arguments or attributes keep changing")
 
         def stock(drawn: Operands) -> Any:
@@ -185,6 +188,11 @@ class _Recogniser:
 
 def _attribute_names(layer: Any) -> tuple[str, ...]:
     return (*vars(layer), *layer._parameters, *layer._buffers, *layer._modules)
+
+
+def _is_operand(value: Any, is_registered: bool) -> bool:
+    """A parameter that is None here may be a tensor in another instance. A scalar may be a float there."""
+    return (isinstance(value, Tensor) and value.ndim > 0) or (value is None and is_registered)
 
 
 def _follow(holder: Any, path: str) -> Any:

@@ -67,9 +67,10 @@ def allowing_edits(
         return bound
     edits = current().edits[patch]
     edits.widths.update(each.shape[-1] for each in present.values() if each.ndim)
-    edits.places.update(place for place, each in present.items() if each.is_inference())  # autograd cannot save these
+    unsaveable = {place for place, each in present.items() if each.is_inference()}
+    edits.places |= unsaveable
     edits.copying = True
-    return Watched(patch, bound, saved_by_stock)
+    return Watched(patch, bound, {*saved_by_stock} - unsaveable)
 
 
 def naming_patches(run_backward: Callable[..., Any]) -> Callable[..., Any]:

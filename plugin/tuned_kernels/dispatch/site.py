@@ -91,7 +91,7 @@ class CallSite:
         if sum(map(len, list(self._bound[is_grad_enabled()].values()))) >= _MOST_BOUND:
             self.forget()
         current().on_change.add(self.forget)
-        calls = (bound.bound, bound) if isinstance(bound, Watched) else (bound, None)
+        calls: tuple[Bound, Watched | None] = (bound.bound, bound) if isinstance(bound, Watched) else (bound, None)
         self._bound[is_grad_enabled()].setdefault(constants, []).append((guard_for(operands, self._fixed_dims), *calls))
         return bound(*operands)
 

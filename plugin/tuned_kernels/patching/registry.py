@@ -99,7 +99,8 @@ class Registry:
 
     def original_of(self, function: Any) -> Any:
         """What a function stands in for, if it is one of our wrappers, in force or undone; else the function itself."""
-        return self._originals.get(function, function) if inspect.isfunction(function) else function
+        plain = getattr(function, "__func__", function)
+        return self._originals.get(plain, function) if inspect.isfunction(plain) else function
 
     def replacements(self) -> set[Any]:
         return {each.replacement for each in self._patches.values() if each.changed and callable(each.replacement)}

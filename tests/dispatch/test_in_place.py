@@ -1,0 +1,78 @@
+"""In-place edits of what a swapped layer saves and the stock one does not."""
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+import tuned_kernels as tk
+from helpers import DEVICE, randn, route_small_calls
+from tuned_kernels.ops.norms import call
+
+PATCH = "transformers.llama.LlamaRMSNorm"
+RUNS = {
+    "plainly": lambda block, x: block(x),
+    "checkpointed": lambda block, x: checkpoint(block, x, use_reentrant=False),
+}
+each_run = pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
+
+
+@pytest.fixture(params=["on Triton", "routed"])
+def layer(request):
+    tk.enable(tune_budget_s=0)
+    if request.param == "routed":
+        route_small_calls()
+    return LlamaRMSNorm(16).to(DEVICE, torch.bfloat16)
+
+
+def gradient(layer, run, in_place):
+    def block(x):
+        h = x * 2
+        return (h.add_ if in_place else h.add)(layer(h)).square()
+
+    torch.manual_seed(0)
+    x = randn(3, 16, dtype=torch.bfloat16)
+    run(block, x).sum().backward()
+    return x.grad
+
+
+@each_run
+def test_an_edit_that_the_warm_up_has_seen_gives_the_right_gradient_for_good(layer, run):
+    expected = gradient(layer, run, in_place=False)
+    for _ in range(3):
+        assert torch.equal(gradient(layer, run, in_place=True), expected)
+        tk.freeze()
+
+
+@each_run
+def test_an_edit_that_first_comes_after_the_freeze_is_an_error_that_names_the_patch(layer, run, monkeypatch):
+    if DEVICE == "cpu":  # where PyTorch's RMSNorm saves a copy. Its LayerNorm saves the input, as both do on a GPU.
+        monkeypatch.setattr(call, "_rms_norm", lambda x, shape, weight, eps: torch.layer_norm(x, shape, weight))
+    gradient(layer, run, in_place=False)
+    tk.freeze()
+    with pytest.raises(RuntimeError, match=f"(?s)modified by an inplace operation.*set exclude to {PATCH}$"):
+        gradient(layer, run, in_place=True)
+    tk.enable(exclude=PATCH)
+    assert torch.equal(*(gradient(layer, run, in_place) for in_place in (False, True)))
+
+
+def test_an_error_of_the_scripts_own_names_no_patch(layer):
+    gradient(layer, RUNS["plainly"], in_place=False)
+    tk.freeze()
+    with pytest.raises(RuntimeError, match="inplace") as raised:
+        randn(3, 5).exp().add_(1).sum().backward()
+    assert "tuned-kernels" not in str(raised.value)
+
+
+def test_the_warm_up_keeps_a_copy_in_place_of_the_input_and_the_freeze_ends_the_copying(layer):
+    def keeps_its_input():
+        x = randn(3, 16, dtype=torch.bfloat16) * 2
+        _y, memory = layer(x), StorageWeakRef(x.untyped_storage())
+        del x
+        return not memory.expired()
+
+    assert not keeps_its_input()
+    tk.freeze()
+    # On a CPU, PyTorch's operator saves an fp32 copy of its own.
+    assert keeps_its_input() or (DEVICE == "cpu" and not tk.report().calls["rms_norm"]["triton"])

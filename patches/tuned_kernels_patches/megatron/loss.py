@@ -31,7 +31,9 @@ def register(offer: Callable[..., None], has: Callable[[str], bool]) -> None:
 def _vocab_parallel(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     # Megatron's code has a dozen launches and three collectives, so no call is too small for ours.
     serve = call.patch_site("megatron.loss", routed=False).call
-    megatron = vars(inspect.getmodule(inspect.unwrap(original)))
+    megatron = getattr(original, "__globals__", {})
+    if not megatron.get("__name__", "").startswith("megatron.core."):
+        raise Declined("another library has replaced it")
     known = ("vocab_parallel_logits", "target", "label_smoothing", "tp_group", "batch_invariant_tp_shards")
     parameters = tuple(inspect.signature(original).parameters)
     if parameters not in (known[:3], known[:4], known):

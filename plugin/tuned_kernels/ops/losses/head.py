@@ -41,11 +41,15 @@ def meet_keys(x: Tensor, weight: Tensor, formula: Formula) -> None:
 
     The two ops share their keys. Stored logits have been scaled and capped by the time that their loss is taken.
     """
+    for each in (formula, formula._replace(logit_scale=1.0, softcap=None)):
+        _meet_keys(x, weight, each)
+
+
+def _meet_keys(x: Tensor, weight: Tensor, formula: Formula) -> None:
     dtype, classes = _product_dtype(x), len(weight)
     if not kernel_reason(x.device, dtype, classes):
-        for each in (formula, formula._replace(logit_scale=1.0, softcap=None)):
-            for key in (LossForwardKey, LossBackwardKey):
-                current().tuner.slot(key(describe(each, dtype, classes)), device.describe(x.device))
+        for key in (LossForwardKey, LossBackwardKey):
+            current().tuner.slot(key(describe(formula, dtype, classes)), device.describe(x.device))
 
 
 def compute(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
@@ -68,6 +72,8 @@ def compute(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None, ta
     if places is not None:
         rows, labels = rows.index_select(0, places), labels[places]
     needs = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (x, weight, bias)]
+    if any(needs) and not is_dynamo_compiling():
+        _meet_keys(x, weight, formula)  # even if no backward runs before the freeze
     loss: Tensor = FusedHead.apply(rows, weight, bias, labels, formula, dtype, needs)  # type: ignore[no-untyped-call]
     if formula.reduction == "sum":
         return loss

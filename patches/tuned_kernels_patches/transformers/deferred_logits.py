@@ -23,7 +23,9 @@ from torch.utils._pytree import tree_leaves
 
 from tuned_kernels import ops
 from tuned_kernels.dispatch.fallback import FLOATS
+from tuned_kernels.ops.losses import head
 from tuned_kernels.ops.losses.formula import Formula
+from tuned_kernels.state import current
 
 _aten = torch.ops.aten
 
@@ -37,17 +39,18 @@ _NOT_FOR_SUBCLASSES = {"tolist", "__reduce_ex__", "__repr__"}
 class HeadCall:
     """One call of an output layer, whose logits have not been computed. `on_read` is told what first reads them.
 
-    `may_change` says that the weight may be stepped or freed while a stand-in lives, and so must be copied.
+    `may_change` says that the weight may be stepped or freed while a stand-in lives, and so must be copied. A call
+    that `is_small` is deferred only to learn what the model does to its logits, and its loss reads them.
     """
 
     def __init__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, may_change: bool, on_read: Callable[[str], None]
+        self, x: Tensor, weight: Tensor, bias: Any, may_change: bool, is_small: bool, on_read: Callable[[str], None]
     ) -> None:
         self._device_type = x.device.type
         self._autocasts = torch.is_autocast_enabled(self._device_type)
         self.dtype = torch.get_autocast_dtype(self._device_type) if self._autocasts else x.dtype
         self.shape, self.device = (*x.shape[:-1], len(weight)), x.device
-        self.was_read = False
+        self.is_small, self.was_read = is_small, False
         self._on_read = on_read
         self._handed_out: list[weakref.ref[Tensor]] = []
         self._owns_parameters = may_change
@@ -79,7 +82,8 @@ class HeadCall:
             x, *parameters = self.operands()
             self._operands = (x, *(parameters if self._owns_parameters else self._copies(*parameters)))
             self.was_read = True
-            self._on_read(reader)
+            if not self.is_small:
+                self._on_read(reader)
 
     def release(self) -> None:
         if not self.was_read:
@@ -152,13 +156,19 @@ class DeferredLogits(Tensor):
         return self
 
     def fused_loss(self, formula: Formula, target: Tensor, on_edit: Callable[[], None]) -> Tensor | None:
-        """None if the logits have been read. `on_edit` is called in backward if they have since been written to."""
+        """None if the logits must be stored. `on_edit` is called in backward if they have since been written to."""
         call = self._recipe.call
         if call.was_read:
             return None
-        x, weight, bias = call.operands()
+        (x, weight, bias), fused = call.operands(), self._recipe.within(formula)
+        if not current().tuner.frozen:  # a later batch may be on the other side of the size limit
+            with torch.autocast(x.device.type, enabled=False):
+                head.meet_keys(x, weight, fused)
+                head.meet_keys(x.new_empty(0, dtype=self._recipe.dtype), weight, formula)
+        if call.is_small:
+            return None
         with call.autocast():
-            loss = ops.linear_cross_entropy(x, weight, target, bias=bias, **self._recipe.within(formula)._asdict())
+            loss = ops.linear_cross_entropy(x, weight, target, bias=bias, **fused._asdict())
         return _Either.apply(loss, self, formula, target, on_edit)  # type: ignore[no-any-return]
 
     def _fill(self, reader: str) -> None:

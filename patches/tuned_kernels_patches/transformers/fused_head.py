@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as modules
 
-from tuned_kernels.dispatch.fallback import leave_to_torch
+from tuned_kernels.dispatch.fallback import SMALL, leave_to_torch
 from tuned_kernels.ops.losses import head
 from tuned_kernels.patching.registry import Declined, Registry
 from tuned_kernels.runtime import modes, torch_internals
@@ -33,7 +33,8 @@ class FusedHeads:
         self._is_our_loss = is_our_loss
         self._read: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()  # and by what
         self._deferring: set[int] = set()  # the ids of the heads that have our forward now
-        registry.after_change.append(self._read.clear)
+        self._deferred_before: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        registry.after_change += [self._read.clear, self._deferred_before.clear]
         offer = registry.offer_once_imported
         offer("transformers.loss.trainer", "transformers.trainer:Trainer.compute_loss", self._in_trainer)
         offer("transformers.loss.model", "transformers.modeling_utils:PreTrainedModel.__call__", self._in_any_loop)
@@ -88,14 +89,16 @@ class FusedHeads:
 
         def forward(input: Tensor) -> Tensor:
             weight, bias = layer.weight, layer.bias
-            if is_dynamo_compiling():
-                leave_to_torch(_OP, _COMPILED)
-            elif reason := _call_reason(input, weight, bias):
+            reason = _COMPILED if is_dynamo_compiling() else _call_reason(input, weight, bias)
+            if reason:
                 leave_to_torch(_OP, reason)
-            else:
-                calls.append(HeadCall(input, weight, bias, may_change, functools.partial(self._on_read, layer)))
-                return calls[-1].logits()
-            return F.linear(input, weight, bias)
+                # The freeze must tune the fused loss even if the warm-up has only small batches, so defer the first.
+                if reason != SMALL or layer in self._deferred_before or current().tuner.frozen:
+                    return F.linear(input, weight, bias)
+            self._deferred_before.add(layer)
+            on_read = functools.partial(self._on_read, layer)
+            calls.append(HeadCall(input, weight, bias, may_change, reason == SMALL, on_read))
+            return calls[-1].logits()
 
         # On the instance, and only for this call: a patch of the class would slow every other linear layer.
         vars(layer)["forward"] = forward
@@ -167,7 +170,7 @@ def _has_hooks(layer: torch.nn.Module) -> bool:
 
 
 def _call_reason(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    if reason := head.reason_to_store(x, weight, bias):
+    if (reason := head.reason_to_store(x, weight, bias)) not in (None, SMALL):
         return reason
     operands = [each for each in (x, weight, bias) if each is not None]
     if not (torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
@@ -178,4 +181,4 @@ def _call_reason(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     fits = x.ndim > 1 and x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
     if not (agree and fits and all(each.device == x.device for each in operands)):
         return "the head's input does not match its weight in dtype, shape or device"
-    return None
+    return reason

@@ -8,8 +8,10 @@ import copy
 import functools
 import gc
 import logging
+import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -31,7 +33,13 @@ TOKENS = (512, 4096, 16384)
 _PATCHED = (torch.nn.RMSNorm, tensor_parallel.VocabParallelEmbedding)
 
 
-def make_model(tied: bool) -> Any:
+class Variant(NamedTuple):
+    forwards: turns.Forwards
+    loss: Callable[..., Any]
+    model: Any
+
+
+def make_model(tied: bool, fused_loss: bool = False) -> Any:
     torch.manual_seed(0)
     tensor_parallel.model_parallel_cuda_manual_seed(0, force_reset_rng=True)
     config = TransformerConfig(
@@ -50,6 +58,7 @@ def make_model(tied: bool) -> Any:
         transformer_impl="local",
         bias_activation_fusion=True,
         bias_dropout_fusion=True,
+        cross_entropy_loss_fusion=fused_loss,
     )
     spec = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=True)
     gpt = GPTModel(
@@ -63,7 +72,21 @@ def make_model(tied: bool) -> Any:
     )
 
 
-def step(model: Any, batches: torch.Tensor) -> torch.Tensor:
+def make_variant(tied: bool, fused_loss: bool = False) -> Variant:
+    """The patched layers and the loss as they are now, and a new model."""
+    forwards = {layer: layer.forward for layer in _PATCHED}
+    return Variant(forwards, tensor_parallel.vocab_parallel_cross_entropy, make_model(tied, fused_loss))
+
+
+def use_loss(loss: Callable[..., Any]) -> None:
+    """A model looks this function up at each call, in one module or the other."""
+    for module in (tensor_parallel, sys.modules[loss.__module__]):
+        module.vocab_parallel_cross_entropy = loss
+
+
+def step(variant: Variant, batches: torch.Tensor) -> torch.Tensor:
+    use_loss(variant.loss)
+    model = variant.model
     positions = torch.arange(LENGTH, device=batches.device).expand_as(batches[0])
     mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=batches.device).triu(1)
     model.zero_grad_buffer()
@@ -80,51 +103,55 @@ def draw(tokens: int) -> torch.Tensor:
     return torch.randint(VOCABULARY, (MICRO_BATCHES, tokens // LENGTH, LENGTH)).cuda()
 
 
-def follow(variants: dict[str, tuple[turns.Forwards, Any]], steps: int) -> dict[str, list[float]]:
+def follow(variants: dict[str, Variant], steps: int) -> dict[str, list[float]]:
     """Each variant's losses under SGD on one batch, through the freeze. Their first gradients must agree."""
     losses, batches = {name: [] for name in variants}, draw(TOKENS[1])[:2]
     for turn in range(steps):
-        for name, (forwards, model) in variants.items():
-            turns.use(forwards)
-            losses[name].append(step(model, batches).item())
-            for parameter in model.parameters():
+        for name, variant in variants.items():
+            turns.use(variant.forwards)
+            losses[name].append(step(variant, batches).item())
+            for parameter in variant.model.parameters():
                 parameter.data.sub_(parameter.main_grad, alpha=0.03)
         tuned_kernels.step()
         if turn == 0:
             for (name, stock), ours in zip(
-                variants["stock"][1].named_parameters(), variants["ours"][1].parameters(), strict=True
+                variants["stock"].model.named_parameters(), variants["ours"].model.parameters(), strict=True
             ):
                 check(name, ours.main_grad, stock.main_grad.double(), 0.05)
     return losses
 
 
-def measure(results: Results, tied: bool) -> None:
-    variants = {"stock": ({layer: layer.forward for layer in _PATCHED}, make_model(tied))}
+def measure(results: Results, tied: bool, token_counts: list[int]) -> None:
+    variants = {"stock": make_variant(tied), "stock with its fused loss": make_variant(tied, fused_loss=True)}
     resident = torch.cuda.memory_allocated()
     tuned_kernels.enable(table="none", strict=True)
-    variants["ours"] = ({layer: layer.forward for layer in _PATCHED}, make_model(tied))
+    variants["ours"] = make_variant(tied)
     results.add(suite="loss", tied=tied, losses=follow(variants, 6))
-    for tokens in TOKENS:
+    for tokens in token_counts:
         batches = draw(tokens)
-        runs = {name: (each[0], functools.partial(step, each[1], batches)) for name, each in variants.items()}
+        runs = {name: (each.forwards, functools.partial(step, each, batches)) for name, each in variants.items()}
         row = turns.take(runs, 8 if tokens == TOKENS[0] else 3)  # a step that the host bounds is noisy
-        peaks = {name: peak - resident for name, peak in row["peak_bytes"].items()}  # less the other model
+        peaks = {name: peak - resident for name, peak in row["peak_bytes"].items()}  # less the other models
         results.add(suite="step", tied=tied, tokens=tokens, **row | {"peak_bytes": peaks})
     report = tuned_kernels.report()
     results.add(suite="calls", tied=tied, calls=report.calls, compiles_after_freeze=report.compiles_after_freeze)
-    turns.use(variants["ours"][0])
+    turns.use(variants["ours"].forwards)
+    use_loss(variants["ours"].loss)
     tuned_kernels.disable()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    results = Results(parser.parse_args().output)
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS, help="in a micro-batch")
+    parser.add_argument("--tables", nargs="+", choices=("untied", "tied"), default=("untied", "tied"))
+    arguments = parser.parse_args()
+    results = Results(arguments.output)
     logging.getLogger("tuned_kernels").setLevel(logging.WARNING)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-    for tied in (False, True):
-        measure(results, tied)
+    for tables in arguments.tables:
+        measure(results, tables == "tied", arguments.tokens)
         gc.collect()
     dist.destroy_process_group()
 

@@ -1,6 +1,4 @@
 import math
-import os
-import sys
 
 import pytest
 import torch
@@ -286,15 +284,18 @@ def test_a_vocabulary_is_right_with_the_same_bits_twice_and_no_memory_but_its_gr
 
 def test_the_kernels_move_rows_in_whole_vectors_on_hopper():
     program = """
-        from helpers import h100
+        import torch
+        from triton.backends.compiler import GPUTarget
         from tuned_kernels.ops.losses.keys import Logits, LossBackwardKey, LossForwardKey
         from tuned_kernels.runtime.build import compile_variant
+        from tuned_kernels.runtime.device import Device
         from tuned_kernels.tuning import families
 
+        h100 = Device(torch.device("cuda", 0), "H100", 132, 233472, 65536, GPUTarget("cuda", 90, 32))
         for key, accesses in ((LossForwardKey, ["ld"]), (LossBackwardKey, ["ld", "st"])):
             key = key(Logits("bfloat16", 2**16))
-            variant = families.variants(key, families.candidates(key, h100())[0], h100())[0]
-            ptx = compile_variant(variant, h100()).asm["ptx"]
+            variant = families.variants(key, families.candidates(key, h100)[0], h100)[0]
+            ptx = compile_variant(variant, h100).asm["ptx"]
             assert all(f"{each}.global.v4.b32" in ptx for each in accesses) and "atom." not in ptx
     """
-    run_python(program, TRITON_INTERPRET=None, PYTHONPATH=os.pathsep.join(sys.path))
+    run_python(program, TRITON_INTERPRET=None)

@@ -18,6 +18,7 @@ from tuned_kernels.ops.losses import call
 from tuned_kernels.ops.losses.formula import Formula, check
 from tuned_kernels.patching.registry import Declined
 from tuned_kernels.runtime.layout import dtype_name
+from tuned_kernels.state import current
 
 SMOOTHED = "Megatron smooths labels in its own way"
 BATCH_INVARIANT = "Megatron's batch-invariant mode fixes the order of its own sums"
@@ -49,7 +50,9 @@ def _vocab_parallel(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         logits = vocab_parallel_logits
         group = megatron["get_tensor_model_parallel_group"]() if tp_group is None else tp_group
         formula = Formula(None, "none", group=group)
-        is_batch_invariant = megatron.get("is_batch_invariant_mode_enabled", bool)()
+        is_batch_invariant = (
+            current().routing.batch_invariant or megatron.get("is_batch_invariant_mode_enabled", bool)()
+        )
         reason = SMOOTHED if label_smoothing else BATCH_INVARIANT if is_batch_invariant else None
         if reason := reason or _unusual(formula, logits, target):
             return fallback.leave_to_torch(call.OP, reason)

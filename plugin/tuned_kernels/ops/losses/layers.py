@@ -26,11 +26,10 @@ def cross_entropy_forward(stock: Forward, patch: str | None = None) -> Forward:
     serve = CallSite(call.OP, functools.partial(_bind, patch), call.FIXED_DIMS).call
 
     def classes_last(self: Any, input: Tensor, target: Tensor) -> Any:
-        if self.weight is not None:
-            return leave_to_torch(call.OP, WEIGHTED)
-        if isinstance(input, Tensor) and input.ndim > 2 and not input.is_nested and input.layout is torch.strided:
-            input = input.movedim(1, -1)
-        return serve((self.ignore_index, self.reduction, self.label_smoothing, F.cross_entropy), input, target)
+        if reason := WEIGHTED if self.weight is not None else fallback.call_reason(input):
+            return leave_to_torch(call.OP, reason)
+        options = (self.ignore_index, self.reduction, self.label_smoothing, F.cross_entropy)
+        return serve(options, input.movedim(1, -1) if input.ndim > 2 else input, target)
 
     @functools.wraps(stock)
     def forward(self: Any, input: Tensor, target: Tensor) -> Any:

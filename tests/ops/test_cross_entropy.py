@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tuned_kernels as tk
 from helpers import DEVICE, FLOATS, ON_GPU, kernel_names, randn, refuse_to_build
-from losses import assert_gradient, check_loss, counts, exact_loss, labels, reasons, widened
+from losses import assert_gradient, check_loss, counts, error, exact_loss, labels, reasons, widened
 from processes import run_python
 from tuned_kernels.ops import cross_entropy
 from tuned_kernels.state import current
@@ -117,7 +117,7 @@ def test_a_double_backward_matches_float64(options):
         (grad,) = torch.autograd.grad(loss(x, target, **options).square().sum(), x, create_graph=True)
         return torch.autograd.grad(grad.square().sum(), x)[0]
 
-    torch.testing.assert_close(second(cross_entropy, logits), second(exact_loss, widened(logits)).float())
+    assert error(second(cross_entropy, logits), second(exact_loss, widened(logits))) < 1e-5
     assert counts("cross_entropy")["triton"] == 1
 
 
@@ -215,7 +215,7 @@ def test_float64_transforms_and_the_compiler_get_the_plain_formula():
 
 
 @pytest.mark.parametrize(
-    ("change", "error", "message"),
+    ("change", "raised", "message"),
     [
         ({"logits": [1.0]}, TypeError, "logits must be a tensor"),
         ({"logits": torch.zeros(2, 5, dtype=torch.int64)}, TypeError, "logits must have a floating-point dtype"),
@@ -231,9 +231,9 @@ def test_float64_transforms_and_the_compiler_get_the_plain_formula():
         ({"group": 2}, TypeError, "group must be a process group"),
     ],
 )
-def test_a_bad_argument_is_named_before_any_launch(change, error, message, launches):
+def test_a_bad_argument_is_named_before_any_launch(change, raised, message, launches):
     change = {name: each.to(DEVICE) if torch.is_tensor(each) else each for name, each in change.items()}
-    with pytest.raises(error, match=message):
+    with pytest.raises(raised, match=message):
         cross_entropy(**{"logits": randn(2, 5), "target": labels(2, classes=5)} | change)
     assert not launches
 
@@ -282,9 +282,9 @@ def test_a_vocabulary_is_right_with_the_same_bits_twice_and_no_memory_but_its_gr
     assert torch.equal(grad_again, grad)
 
 
-def test_the_kernels_move_rows_in_whole_vectors_on_hopper():
+def test_long_and_short_rows_compile_for_hopper_and_move_in_whole_vectors():
     program = """
-        import torch
+        import itertools, torch
         from triton.backends.compiler import GPUTarget
         from tuned_kernels.ops.losses.keys import Logits, LossBackwardKey, LossForwardKey
         from tuned_kernels.runtime.build import compile_variant
@@ -292,8 +292,9 @@ def test_the_kernels_move_rows_in_whole_vectors_on_hopper():
         from tuned_kernels.tuning import families
 
         h100 = Device(torch.device("cuda", 0), "H100", 132, 233472, 65536, GPUTarget("cuda", 90, 32))
-        for key, accesses in ((LossForwardKey, ["ld"]), (LossBackwardKey, ["ld", "st"])):
-            key = key(Logits("bfloat16", 2**16))
+        directions = ((LossForwardKey, ["ld"]), (LossBackwardKey, ["ld", "st"]))
+        for (key, accesses), classes in itertools.product(directions, (64, 2**16)):
+            key = key(Logits("bfloat16", classes))
             variant = families.variants(key, families.candidates(key, h100)[0], h100)[0]
             ptx = compile_variant(variant, h100).asm["ptx"]
             assert all(f"{each}.global.v4.b32" in ptx for each in accesses) and "atom." not in ptx

@@ -19,7 +19,9 @@ from tuned_kernels.tuning.trials import Run
 
 OP = "linear_cross_entropy"
 _CHUNK_BYTES = 2**31
-_ROW_MULTIPLE = 64  # of elements between the starts of rows; cuBLAS has no fast kernel for unaligned rows
+# cuBLAS is seven times slower unless both the stride and the length of a row are whole vectors. So rows of logits are
+# padded, and the few classes after the last whole vector get small products of their own.
+_ROW_MULTIPLE, _CLASS_MULTIPLE = 64, 8
 _TILE_TOKENS = 256  # a chunk is whole tiles of a matrix product
 
 Needs = Sequence[bool]  # whether x, the weight and the bias need a gradient
@@ -66,6 +68,8 @@ class Chunks:
         self._x, self._weight, self._bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         size = chunk_tokens(len(x), weight, dtype)
         self._parts = [slice(start, start + size) for start in range(0, len(x), size)]
+        whole = len(weight) // _CLASS_MULTIPLE * _CLASS_MULTIPLE
+        self._class_parts = [slice(whole), slice(whole, None)] if 0 < whole < len(weight) else [slice(None)]
 
     def forward_keeping_logits(self) -> list[Tensor]:
         """Of a single chunk: each token's loss, its moments, and the logits, for `backward` to overwrite."""
@@ -114,16 +118,19 @@ class Chunks:
     def _logits(self, part: slice) -> Tensor:
         x = self._x[part]
         logits = x.new_empty((len(x), _padded(self._weight)))[:, : len(self._weight)]
-        if self._bias is None:
-            return torch.mm(x, self._weight.T, out=logits)
-        return torch.addmm(self._bias, x, self._weight.T, out=logits)
+        for classes in self._class_parts:
+            if self._bias is None:
+                torch.mm(x, self._weight[classes].T, out=logits[:, classes])
+            else:
+                torch.addmm(self._bias[classes], x, self._weight[classes].T, out=logits[:, classes])
+        return logits
 
     def _new_grads(self, needs: Needs, widened: bool) -> list[Tensor | None]:
-        """A gradient is in fp32 if it is yet to be scaled, is summed over chunks, or is for an fp32 operand."""
+        """A gradient is in fp32 if it is yet to be scaled, is a sum of parts, or is for an fp32 operand."""
         grads: list[Tensor | None] = [None] * 3
-        for place, operand in enumerate(self._operands):
+        summed = (len(self._class_parts) > 1, len(self._parts) > 1, True)
+        for place, (operand, is_summed) in enumerate(zip(self._operands, summed, strict=True)):
             if needs[place] and operand is not None:
-                is_summed = place == 2 or (place == 1 and len(self._parts) > 1)
                 dtype = wide(self._dtype) if widened or is_summed or operand.dtype != self._dtype else self._dtype
                 new = operand.new_empty if self._parts and place < 2 else operand.new_zeros
                 grads[place] = new(operand.shape, dtype=dtype)
@@ -131,10 +138,11 @@ class Chunks:
 
     def _add_to(self, grads: list[Tensor | None], part: slice, grad_logits: Tensor) -> None:
         grad_x, grad_weight, grad_bias = grads
-        if grad_x is not None:
-            _multiply(grad_x[part], grad_logits, self._weight, accumulate=False)
-        if grad_weight is not None:
-            _multiply(grad_weight, grad_logits.T, self._x[part], accumulate=part.start > 0)
+        for classes in self._class_parts:
+            if grad_x is not None:
+                _multiply(grad_x[part], grad_logits[:, classes], self._weight[classes], accumulate=bool(classes.start))
+            if grad_weight is not None:
+                _multiply(grad_weight[classes], grad_logits[:, classes].T, self._x[part], accumulate=part.start > 0)
         if grad_bias is not None:
             grad_bias += grad_logits.sum(0, dtype=grad_bias.dtype)
 

@@ -2,6 +2,8 @@
 
 A row may start at any address. Its body, the whole 16-byte vectors in it, is read in wide accesses. Its edges, the few
 elements before and after the body, are read one by one.
+
+What belongs to a row has the shape (tile_rows, 1). Were it one-dimensional, Triton 3.6 would fail on short rows.
 """
 
 from dataclasses import dataclass
@@ -62,14 +64,14 @@ def _locate(base: tl.tensor, starts: tl.tensor, classes: tl.tensor, spec: tl.con
 @triton.jit
 def _vectors(base: tl.tensor, starts: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Pointers into rows that start on a vector. Only this promise lets the compiler use wide accesses."""
-    return tl.multiple_of(base + (starts[:, None] + columns), [1, 16])
+    return tl.multiple_of(base + (starts + columns), [1, 16])
 
 
 @triton.jit
 def _edge_columns(lead: tl.tensor, body: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The columns that the body leaves out, followed by columns past the row's end."""
     places = tl.arange(0, 2 * spec.vector)[None, :]
-    return tl.where(places < lead[:, None], places, places + body[:, None])
+    return tl.where(places < lead, places, places + body)
 
 
 @triton.jit
@@ -104,7 +106,7 @@ def summarize_logits(
     them, and the fourth unless labels are smoothed. A program owns `tile_rows` rows, and reads those that are not
     ignored once. Each vector's place in the tile keeps its own maximum and sum, so threads meet only after the loop.
     """
-    rows = tl.program_id(0).to(tl.int64) * spec.tile_rows + tl.arange(0, spec.tile_rows)
+    rows = tl.program_id(0).to(tl.int64) * spec.tile_rows + tl.arange(0, spec.tile_rows)[:, None]
     labels = tl.load(target + rows, rows < tokens, other=0)
     counted = (rows < tokens) & _is_counted(labels, ignores, ignore_index)
     length = tl.where(counted, classes, 0).to(tl.int32)
@@ -114,7 +116,7 @@ def summarize_logits(
     held = (labels >= first_class) & (labels - first_class < length)
     picked, _ = _transform(tl.load(logits + starts + (labels - first_class), held, other=0.0), scale, cap, spec)
     edges = _edge_columns(lead, body, spec)
-    edge, edge_terms = _load_logits(logits + starts[:, None] + edges, edges < length[:, None], scale, cap, spec)
+    edge, edge_terms = _load_logits(logits + starts + edges, edges < length, scale, cap, spec)
 
     lanes: tl.constexpr = spec.tile_columns // spec.vector
     tops = tl.full((spec.tile_rows, lanes), _LOWEST, tl.float32)
@@ -122,7 +124,7 @@ def summarize_logits(
     sums = tl.zeros_like(tops)
     for start in range(0, tl.max(body), spec.tile_columns):
         columns = start + tl.arange(0, spec.tile_columns)[None, :]
-        z, terms = _load_logits(_vectors(logits, starts + lead, columns), columns < body[:, None], scale, cap, spec)
+        z, terms = _load_logits(_vectors(logits, starts + lead, columns), columns < body, scale, cap, spec)
         z = tl.reshape(z, (spec.tile_rows, lanes, spec.vector))
         raised = tl.maximum(tops, tl.max(z, 2))
         totals = totals * tl.exp2((tops - raised) * _LOG2_E) + tl.sum(tl.exp2((z - raised[:, :, None]) * _LOG2_E), 2)
@@ -130,13 +132,14 @@ def summarize_logits(
         if spec.smoothed:
             sums += tl.sum(tl.reshape(terms, (spec.tile_rows, lanes, spec.vector)), 2)
 
-    top = tl.maximum(tl.max(tops, 1), tl.max(edge, 1))
-    total = tl.sum(totals * tl.exp2((tops - top[:, None]) * _LOG2_E), 1)
-    total += tl.sum(tl.exp2((edge - top[:, None]) * _LOG2_E), 1)
+    top = tl.maximum(tl.max(tops, 1, keep_dims=True), tl.max(edge, 1, keep_dims=True))
+    total = tl.sum(totals * tl.exp2((tops - top) * _LOG2_E), 1, keep_dims=True)
+    total += tl.sum(tl.exp2((edge - top) * _LOG2_E), 1, keep_dims=True)
     tl.store(partials + 4 * rows, top, rows < tokens)
     tl.store(partials + 4 * rows + 1, total, rows < tokens)
     tl.store(partials + 4 * rows + 2, picked, rows < tokens)
-    tl.store(partials + 4 * rows + 3, tl.sum(sums, 1) + tl.sum(edge_terms, 1) if spec.smoothed else 0.0, rows < tokens)
+    summed = tl.sum(sums, 1, keep_dims=True) + tl.sum(edge_terms, 1, keep_dims=True) if spec.smoothed else 0.0
+    tl.store(partials + 4 * rows + 3, summed, rows < tokens)
 
 
 @triton.jit
@@ -242,18 +245,20 @@ def differentiate_logits(
     must start at the same place in a vector as its row of `logits`, and may be that row itself.
     """
     tile = tl.program_id(0) % column_tiles.to(tl.int32)
-    rows = (tl.program_id(0) // column_tiles.to(tl.int32)).to(tl.int64) * spec.tile_rows + tl.arange(0, spec.tile_rows)
+    rows = (tl.program_id(0) // column_tiles.to(tl.int32)).to(tl.int64) * spec.tile_rows + tl.arange(0, spec.tile_rows)[
+        :, None
+    ]
     labels = tl.load(target + rows, rows < tokens, other=0)
     top = tl.load(moments + 2 * rows, rows < tokens, other=0.0)
     log_total = tl.load(moments + 2 * rows + 1, rows < tokens, other=0.0)
     weight = tl.load(upstream + rows * upstream_stride, rows < tokens, other=0.0)
     counted = (rows < tokens) & _is_counted(labels, ignores, ignore_index)
-    weight = tl.where(counted, weight * scale, 0.0)[:, None]
-    per_probability = weight * (1 + 2 * z_loss * (top + log_total))[:, None]
+    weight = tl.where(counted, weight * scale, 0.0)
+    per_probability = weight * (1 + 2 * z_loss * (top + log_total))
     per_label = weight * (label_share + class_share)
-    row = (top[:, None], log_total[:, None] * _LOG2_E, per_probability, weight * class_share, per_label)
+    row = (top, log_total * _LOG2_E, per_probability, weight * class_share, per_label)
     held = (labels >= first_class) & (labels - first_class < classes)
-    label = tl.where(held, labels - first_class, -1).to(tl.int32)[:, None]
+    label = tl.where(held, labels - first_class, -1).to(tl.int32)
 
     length = tl.where(rows < tokens, classes, 0).to(tl.int32)
     starts, grad_starts = row_starts(rows, layout, 1), row_starts(rows, grad_layout, 1)
@@ -263,14 +268,14 @@ def differentiate_logits(
     skipped = (body_address & (spec.line - 1)).to(tl.int32) // 16 * spec.vector
     origin = lead - skipped
     places = tile * spec.tile_columns + tl.arange(0, spec.tile_columns)[None, :]
-    mask = (places >= skipped[:, None]) & (places < (skipped + body)[:, None])
-    x = tl.load(_vectors(logits, starts + origin, places), mask & counted[:, None], other=0.0)
-    result = _gradient(x, places == label - origin[:, None], row, scale, cap, spec)
+    mask = (places >= skipped) & (places < (skipped + body))
+    x = tl.load(_vectors(logits, starts + origin, places), mask & counted, other=0.0)
+    result = _gradient(x, places == label - origin, row, scale, cap, spec)
     tl.store(_vectors(grad, grad_starts + origin, places), result, mask)
 
     if tile == 0:
         edges = _edge_columns(lead, body, spec)
-        inside = edges < length[:, None]
-        edge = tl.load(logits + starts[:, None] + edges, inside & counted[:, None], other=0.0)
+        inside = edges < length
+        edge = tl.load(logits + starts + edges, inside & counted, other=0.0)
         edge_result = _gradient(edge, edges == label, row, scale, cap, spec)
-        tl.store(grad + grad_starts[:, None] + edges, edge_result, inside)
+        tl.store(grad + grad_starts + edges, edge_result, inside)

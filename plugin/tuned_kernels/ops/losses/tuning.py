@@ -16,8 +16,8 @@ from tuned_kernels.tuning.trials import CHECKED_ELEMENTS, Random, Trial
 _TRIAL_BYTES = 2**28  # the longest rows must fill the device more than once
 _IGNORED = -100
 # The threads of a program, and the vectors that each of them loads at a time. The first is the default.
-_FORWARD_SHAPES = ((256, 4), (512, 2), (128, 4), (256, 2))
-_BACKWARD_SHAPES = ((256, 2), (128, 4), (256, 4), (128, 2))
+_FORWARD_SHAPES = ((512, 2), (256, 2), (256, 8))
+_BACKWARD_SHAPES = ((128, 4), (256, 2))
 
 
 def _candidates(key: LossForwardKey | LossBackwardKey, device: Device) -> list[LossConfig]:

@@ -7,5 +7,6 @@ exclude: []
 tune_budget_s: 30
 sync_timeout_s: 60
 strict: false
+fuse_head: auto
 # table: /shared/tuned-kernels/table.json
 # report: reports

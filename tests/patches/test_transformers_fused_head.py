@@ -15,6 +15,7 @@ import census
 import tuned_kernels as tk
 from causal_lms import assert_alike, batch, loss_calls, peak_bytes, reasons, results, trainer_of
 from helpers import DEVICE, route_small_calls
+from tuned_kernels.cli import main
 
 FUSED = "linear_cross_entropy"
 
@@ -233,6 +234,20 @@ def test_small_batches_are_stored_and_a_first_batch_of_the_other_kind_needs_no_c
     assert "small" in reasons(FUSED)
 
 
+@pytest.mark.usefixtures("few_candidates")
+@pytest.mark.parametrize("model_type", ["gemma2", "cohere"])
+def test_the_tune_command_meets_the_keys_of_a_head_both_fused_and_stored(model_type, stepper, tmp_path):
+    model, table = census.tiny_model(model_type), tmp_path / "table.json"
+    model.config.save_pretrained(tmp_path)
+    os.environ["TUNED_KERNELS_INCLUDE"] = "*loss*"
+    main(["tune", str(tmp_path), "--dtype", "float32", "--table", str(table)])
+    enable(table=table)
+    stepper(model)()
+    model(**batch()).loss.backward()
+    tk.freeze()
+    assert (loss_calls(), len(tk.report().configs), tk.report().tunings) == ((1, 1), 4, 0)
+
+
 def test_the_fused_step_never_holds_all_the_logits(stepper, monkeypatch):
     monkeypatch.setitem(census.SIZES, "vocab_size", 4096)
     monkeypatch.setitem(census.SPECIAL, "llama", {"hidden_size": 8, "num_hidden_layers": 1})
@@ -286,6 +301,11 @@ def penalty(outputs):
     outputs.loss = outputs.loss + 100 * grad.square().sum()
 
 
+def copied_without_gradient(outputs):
+    with torch.no_grad():
+        return torch.tensor(copy.deepcopy(outputs.logits.clone()).cpu().numpy())
+
+
 def z_loss(outputs):
     outputs.loss = outputs.loss + outputs.logits.logsumexp(-1).square().mean()
 
@@ -297,6 +317,7 @@ READS = {
     "numpy": lambda outputs: torch.from_numpy(outputs.logits.detach().cpu().numpy()),
     "tolist": lambda outputs: torch.tensor(outputs.logits.tolist()),
     "deepcopy": lambda outputs: copy.deepcopy(outputs.logits.data),
+    "a copy without a gradient": copied_without_gradient,
     "torch.save": lambda outputs: saved(outputs.logits),
     "print": lambda outputs: torch.tensor(float(repr(outputs.logits).startswith("tensor([[["))),
     "data_ptr": lambda outputs: torch.tensor(float(outputs.logits.data_ptr() == outputs.logits[0].data_ptr() != 0)),

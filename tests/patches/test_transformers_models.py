@@ -91,7 +91,7 @@ def test_a_tiny_model_has_the_stock_loss_and_gradients(name, ids):
     tk.enable()
     assert_alike(loss_and_gradients(model, ids), expected)
     assert tk.report().fallbacks == []
-    assert kernel_calls() == calls
+    assert kernel_calls() == calls | {"cross_entropy": 1}
 
 
 @pytest.mark.parametrize(

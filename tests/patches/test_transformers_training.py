@@ -44,13 +44,15 @@ def accelerator(folder, config, steps, *arguments, tuned=False, **variables):
     return json.loads((folder / "losses.json").read_text())
 
 
-def check_reports(folder, world_size):
+def check_reports(folder, world_size, train):
     reports = [json.loads(path.read_text()) for path in (folder / "reports").iterdir()]
     assert (len(reports), len({each["table_digest"] for each in reports})) == (world_size, 1)
     for report in reports:
         assert (report["steps"], report["frozen_at_step"], report["warnings"]) == (3, 2, [])
         assert (report["misses"], report["tunings_after_freeze"], report["compiles_after_freeze"]) == (0, 0, 0)
         assert report["calls"]["rms_norm"] == {"triton": 3 * 2 * 5, "torch": 0}  # steps, micro-batches, norms
+        loss = "linear_cross_entropy" if train is trainer else "cross_entropy"
+        assert report["calls"][loss] == {"triton": 3 * 2, "torch": 0}
 
 
 @pytest.mark.timeout(900)
@@ -59,7 +61,7 @@ def test_two_ranks_follow_the_stock_loss_freeze_on_one_digest_and_resume(train, 
     expected = train(tmp_path / "stock", TWO_CPU_RANKS, 6, **ON_CPU)
     for steps in (3, 6):
         losses = train(tmp_path / "tuned", TWO_CPU_RANKS, steps, tuned=True, **ON_CPU)
-        check_reports(tmp_path / "tuned", 2)
+        check_reports(tmp_path / "tuned", 2, train)
     assert losses == pytest.approx(expected, rel=1e-4)
     assert losses[-1] < losses[0] - 0.5
 
@@ -71,5 +73,5 @@ def test_a_gpu_follows_the_stock_loss_in_bf16(train, arguments, tmp_path):
     expected = train(tmp_path / "stock", ONE_GPU, 6, *arguments)
     for steps in (3, 6):
         losses = train(tmp_path / "tuned", ONE_GPU, steps, *arguments, tuned=True)
-        check_reports(tmp_path / "tuned", 1)
+        check_reports(tmp_path / "tuned", 1, train)
     assert losses == pytest.approx(expected, rel=1e-2)

@@ -31,9 +31,9 @@ _aten = torch.ops.aten
 
 # Methods and attributes that need no values, and those for which `_Recipe.then` decides.
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "layout", "is_floating_point"}
-_METADATA |= {"is_nested", "requires_grad", "_base", "__hash__"}
+_METADATA |= {"is_contiguous", "stride", "is_nested", "requires_grad", "_base", "__hash__"}
 _DEFERRABLE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "clone", "contiguous"}
-_NOT_FOR_SUBCLASSES = {"tolist", "__reduce_ex__", "__repr__"}
+_NOT_FOR_SUBCLASSES = {"tolist", "numpy", "__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__", "__repr__"}
 
 
 class HeadCall:
@@ -189,7 +189,8 @@ class DeferredLogits(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
         with torch._C.DisableTorchFunctionSubclass():
-            if not (name in _METADATA or (name in _DEFERRABLE and torch.is_grad_enabled()) or _is_plumbing(name, args)):
+            is_deferrable = name in _DEFERRABLE and not torch.is_inference_mode_enabled()
+            if not (is_deferrable or name in _METADATA or _is_plumbing(name, args)):
                 _fill_all((args, kwargs), name)
             if name in _NOT_FOR_SUBCLASSES:
                 args = (args[0].as_subclass(Tensor), *args[1:])
@@ -267,14 +268,15 @@ class _Either(torch.autograd.Function):
         ctx: Any, loss: Tensor, logits: DeferredLogits, formula: Formula, target: Tensor, on_edit: Callable[[], None]
     ) -> Tensor:
         ctx.recipe, ctx.formula, ctx.on_edit = logits._recipe, formula, on_edit
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(target, *logits._recipe.call.operands())
         with torch._C.DisableTorchFunctionSubclass():
             ctx.alias, ctx.version = logits.detach(), logits._version
         return loss.clone()  # `Trainer` scales it in place
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        if not ctx.recipe.call.was_read:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None or not ctx.recipe.call.was_read:
             return grad, None, None, None, None
         with torch._C.DisableTorchFunctionSubclass():
             if ctx.alias._version != ctx.version:

@@ -17,7 +17,7 @@ from torch.nn.modules import module as modules
 from tuned_kernels.dispatch.fallback import SMALL, leave_to_torch
 from tuned_kernels.ops.losses import head
 from tuned_kernels.patching.registry import Declined, Registry
-from tuned_kernels.runtime import modes, torch_internals
+from tuned_kernels.runtime import modes
 from tuned_kernels.state import current
 from tuned_kernels_patches.transformers.deferred_logits import HeadCall, is_fsdp_hook
 
@@ -43,7 +43,6 @@ class FusedHeads:
 
     def _in_trainer(self, stock: Callable[..., Any]) -> Callable[..., Any]:
         """Without `return_outputs` the stock method keeps only the loss, so the logits end where it does."""
-        _decline_unless("auto")
         if (home := getattr(stock, "__globals__", {}).get("__name__")) != "transformers.trainer":
             raise Declined(f"it keeps the method that {home} gave it, which may read the logits")
 
@@ -63,7 +62,8 @@ class FusedHeads:
         return compute_loss
 
     def _in_any_loop(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        _decline_unless("always")
+        if current().settings.fuse_head != "always":
+            raise Declined("it fuses the head in a loop of one's own, which only fuse_head: always asks for")
 
         @functools.wraps(stock)
         def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +85,7 @@ class FusedHeads:
             return
         calls: list[HeadCall] = []
         # FSDP may free the gathered weight as soon as the head returns.
-        may_change = outlives or torch_internals.is_under_fsdp(layer)
+        may_change = outlives or getattr(layer, "_is_fsdp_managed_module", False)
 
         def forward(input: Tensor) -> Tensor:
             weight, bias = layer.weight, layer.bias
@@ -118,6 +118,8 @@ class FusedHeads:
 
     def _head_of(self, model: Any) -> Any:
         """The output layer, or the reason why its logits are stored."""
+        if reason := modes.interception():
+            return reason
         layers = _unwrapped(model)
         model = layers[-1]
         if any(each._compiled_call_impl or hasattr(each, "_torchdynamo_orig_callable") for each in layers):
@@ -138,13 +140,7 @@ class FusedHeads:
         return self._read.get(layer, layer)
 
 
-def _decline_unless(wanted: str) -> None:
-    if (chosen := current().settings.fuse_head) != wanted:
-        raise Declined(f"it serves fuse_head: {wanted}, and the setting is {chosen}")
-
-
 def _is_wanted(setting: str, model: Any, inputs: Any) -> bool:
-    """The setting can change while a patch stays applied."""
     is_training = torch.is_grad_enabled() and getattr(model, "training", False)
     return bool(is_training and current().settings.fuse_head == setting and inputs.get("labels") is not None)
 
@@ -175,7 +171,8 @@ def _call_reason(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     operands = [each for each in (x, weight, bias) if each is not None]
     if not (torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
         return "the logits need no gradient"
-    if modes.saved_tensor_hooks(False):
+    pack, _ = modes.saved_tensor_hooks(False) or (None, None)
+    if pack and not str(getattr(pack, "__module__", None)).startswith("tuned_kernels."):  # `tune` has one of its own
         return "the head runs under a saved-tensor hook, such as a checkpoint's"
     agree = torch.is_autocast_enabled(x.device.type) or all(each.dtype == x.dtype for each in operands)
     fits = x.ndim > 1 and x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])

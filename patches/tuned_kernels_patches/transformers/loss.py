@@ -93,6 +93,8 @@ def _target(logits: Any, labels: Any, vocab_size: Any, ignore_index: Any, shift_
         return "the labels are not int64"
     if logits.shape[-1:] != (vocab_size,) or not given.ndim or given.numel() != logits.shape[:-1].numel():
         return "the logits do not have vocab_size classes, or the labels are not one for each row"
+    if not logits.is_contiguous() and list(logits.stride()) != sorted(logits.stride(), reverse=True):
+        return "the logits are transposed"
     if shift_labels is None:
         given = F.pad(given, (0, 1), value=ignore_index)[..., 1:].contiguous()
     return given.reshape(logits.shape[:-1]).to(logits.device)
@@ -100,7 +102,9 @@ def _target(logits: Any, labels: Any, vocab_size: Any, ignore_index: Any, shift_
 
 def _expect_edits() -> None:
     """The job edits logits that were deferred, so it will edit them when they are stored."""
-    current().edited[_PATCH].add(0)
+    edits = current().edits[_PATCH]
+    edits.places.add(0)
+    edits.copying = True
 
 
 def _is_stock(function: Any) -> bool:

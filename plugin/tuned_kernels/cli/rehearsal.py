@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from tuned_kernels import startup
 from tuned_kernels.cli import dry_run, hollow_model
 from tuned_kernels.cli.errors import CommandError
 from tuned_kernels.reporting.journal import summarize
@@ -22,6 +23,8 @@ def keys_met(model: Path | None, widths: Sequence[int], dtypes: Sequence[str], d
     """Return the keys of a Transformers model, and those of every family at each width, for each dtype."""
     config = hollow_model.read_config(model) if model else None
     with dry_run.plugin_on():
+        if current().settings.fuse_head == "auto":
+            startup.enable(fuse_head="always")  # as in `Trainer`; a fused head meets the keys of stored logits too
         for weights, autocast in _precisions(dtypes):
             if config is not None:
                 try:

@@ -65,7 +65,7 @@ def compute(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None, ta
         return reference.loss(formula, F.linear(x, weight, bias), target)
 
     rows, labels = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).to(torch.int64, copy=True)
-    counted = labels != formula.ignore_index
+    counted: Any = labels != formula.ignore_index
     places = counted.nonzero()[:, 0] if _host_may_read(counted) else None
     if places is not None and len(places) == len(labels):
         places = None
@@ -165,5 +165,5 @@ def _plain_backward(formula: Formula, dtype: torch.dtype, needs: Needs, *tensors
     assert x is not None and weight is not None
     labels, moments, upstream = tensors[3:]
     grad = reference.backward(None, F.linear(x, weight, bias), labels, moments, upstream, formula)
-    products = (lambda: grad @ weight, lambda: grad.T @ x, lambda: grad.sum(0))
-    return [product() for product, needed in zip(products, needs, strict=True) if needed]
+    grads = (grad @ weight if needs[0] else None, grad.T @ x if needs[1] else None, grad.sum(0) if needs[2] else None)
+    return [each for each in grads if each is not None]

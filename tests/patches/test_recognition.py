@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -300,3 +302,11 @@ def test_a_tracer_sees_the_stock_forward():
     assert torch.equal(torch.fx.symbolic_trace(swapped)(x), stock(x))
     assert torch.equal(torch.jit.trace(swapped, x, check_trace=False)(x), stock(x))
     assert torch.equal(torch.export.export(swapped, (x,)).module()(x), stock(x))
+
+
+def test_threads_that_make_their_first_calls_at_once_all_get_the_kernel():
+    (stock, swapped), x, start = pair(plain), randn(2, WIDTH), threading.Barrier(4)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: (start.wait(), swapped(x))[1], range(4)))
+    torch.testing.assert_close(results, [stock(x)] * 4)
+    assert kernel_calls() == 4

@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -78,7 +79,9 @@ class _Recogniser:
         self._flags: list[str] = []  # those that are constants
         self._paths = ["__class__"]  # from a layer to its flags, and then to the code of its methods and properties
         self._read_flags = self._read_outside = operator.attrgetter("__class__")
-        self._asks = self._surveyed = False
+        self._asks = False
+        self._lock = threading.RLock()  # DataParallel's threads all make their first calls at once
+        self._surveyor: int | None = None  # the thread that has surveyed its layer, and may bind its call
 
     def accepted(self) -> "_Recogniser":
         if self._code.refusal:
@@ -99,14 +102,17 @@ class _Recogniser:
         except AttributeError:
             flags = tuple([_follow(layer, path) for path in self._paths])
             outside = tuple([_follow(self._code.holders, path) for path in self._code.paths])
+        constants = (arguments, flags, outside, self._asks and _attribute_names(layer), len(operands))
         try:
-            return self._site.call((arguments, flags, outside, self._asks and _attribute_names(layer)), *operands)
+            return self._site.call(constants, *operands)
         except _NotSurveyed:
-            self._survey(layer)
-        try:
-            return self.call(layer, args, kwargs)
-        finally:
-            self._surveyed = False
+            pass
+        with self._lock:
+            try:
+                self._survey(layer)
+                return self.call(layer, args, kwargs)
+            finally:
+                self._surveyor = None
 
     def _survey(self, layer: Any) -> None:
         """Read the code again, as a script may have replaced a part of it, and widen the guard to this layer."""
@@ -126,16 +132,17 @@ class _Recogniser:
                 flags.append(name)
         if (held, flags + behaviours, code.paths) != (self._held, self._paths, self._code.paths):
             self._site.forget()
-        self._code, self._held, self._flags, self._paths, self._surveyed = code, held, flags, flags + behaviours, True
+        self._code, self._held, self._flags, self._paths = code, held, flags, flags + behaviours
+        self._surveyor = threading.get_ident()
         self._read_flags, self._read_outside = operator.attrgetter(*self._paths), operator.attrgetter(*code.paths)
         self._asks = not code.attributes.isdisjoint(reading.ASKING_FOR_ATTRIBUTES)
 
     def _bind(self, constants: Any, *given: Tensor | None) -> Bound | str:
-        if not self._surveyed:
+        if self._surveyor != threading.get_ident():
             raise _NotSurveyed
         if self._code.refusal:
             return f"{self._name}: {self._code.refusal}"
-        arguments, flags, _, present = constants
+        arguments, flags, _, present, _ = constants
         attributes = {name: None for name in self._held if not present or name in present}
         for name, value in zip(self._flags, flags if self._flags else (), strict=False):
             if value is not _ABSENT and value is not getattr(

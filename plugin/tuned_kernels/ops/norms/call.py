@@ -135,10 +135,10 @@ def _has_fused_operator(formula: Formula, norm: Norm, x: Tensor) -> bool:
 
 def _order_in_memory(x: Tensor) -> list[int] | None:
     """The axes from the outermost to the innermost, or None if they are in that order already."""
-    last = x.ndim - 1
-    innermost = x.stride(last) == 1 or x.stride(last) <= min(x.stride())
-    order = sorted(range(x.ndim), key=lambda axis: 0 if axis == last and innermost else -x.stride(axis))
-    return None if 0 in x.stride() or order == sorted(order) else order
+    last, strides = x.ndim - 1, x.stride()
+    innermost = strides[last] in (1, min(strides))
+    order = sorted(range(x.ndim), key=lambda axis: 0 if axis == last and innermost else -strides[axis])
+    return None if 0 in strides or order == sorted(order) else order
 
 
 def _on_shards(formula: Formula, x: Any, weight: Any = None, bias: Any = None, other: Any = None) -> Any:

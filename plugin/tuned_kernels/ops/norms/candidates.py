@@ -1,6 +1,8 @@
 """The configs worth timing for a norm, best guess first. They depend on static properties only.
 
-The rules come from sweeps on an H100 and an H200, which docs/kernels.md sums up.
+The rules come from sweeps on an H100 and an H200, which docs/kernels.md sums up. There is no candidate for a
+persistent forward, cache hints, a contiguous range of rows for each program, or more programs than fit at once, since
+none is quicker. A bulk prefetch into L2, and idle multiprocessors, gain up to 3% at some widths and lose it at others.
 """
 
 from dataclasses import dataclass, replace

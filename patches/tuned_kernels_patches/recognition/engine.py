@@ -5,7 +5,7 @@ import inspect
 import itertools
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -128,7 +128,7 @@ class _Recogniser:
                 code.refusal = f"an instance has a {name} of its own" if name in own else code.refusal
             elif name in self._held or _is_operand(getattr(layer, name, _ABSENT), name in present and name not in own):
                 held.append(name)
-            else:
+            elif isinstance(shared, Hashable):  # the class's code has been refused for any other
                 flags.append(name)
         if (held, flags + behaviours, code.paths) != (self._held, self._paths, self._code.paths):
             self._site.forget()

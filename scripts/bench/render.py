@@ -14,7 +14,6 @@ DOCS = Path(__file__).parents[2] / "docs"
 PEERS = ("PyTorch", "torch.compile", "Liger", "fla", "cuDNN")
 NAMES = {"rms": "RMSNorm", "layer": "LayerNorm", "l2": "L2Norm", "add": "add + RMSNorm", "gated": "gated RMSNorm"}
 STEP_VARIANTS = ("ours", "stock", "F.rms_norm", "Liger", "no norms")
-DISTRIBUTIONS = ("uniform", "Zipf", "half padding", "one id")
 
 
 def load(name: str, suite: str | None = None) -> list[dict[str, Any]]:
@@ -27,26 +26,23 @@ def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
-def joined(values: Iterable[float], digits: int = 0) -> str:
-    return "/".join(f"{value:.{digits}f}" for value in values)
-
-
 def lead(row: dict[str, Any], peers: Iterable[str] = PEERS) -> float:
     """The fastest peer's time over ours, forward plus backward."""
     return min(sum(row["us"][peer]) for peer in peers if peer in row["us"]) / sum(row["us"]["ours"])
 
 
-def norms() -> str:
+def norms(direction: int) -> str:
+    """The table of the backward also has the lead."""
     columns = ("copy", "ours", "default", *PEERS)
     rows = [
         [
             f"{NAMES[row['op']]} {row['rows']}×{row['width']}{' fp32' if row['dtype'] == 'float32' else ''}",
-            *(joined(row["us"].get(column, ())) for column in columns),
-            f"{lead(row):.2f}",
+            *(f"{row['us'][column][direction]:.0f}" if column in row["us"] else "" for column in columns),
+            *[f"{lead(row):.2f}"] * direction,
         ]
         for row in load("norms", "peers")
     ]
-    return table(("shape", *columns, "lead"), rows)
+    return table(("shape", *columns, *["lead"] * direction), rows)
 
 
 def norm_means() -> str:
@@ -63,7 +59,7 @@ def norm_means() -> str:
 def norm_limits() -> str:
     def worst(label: str, rows: list[dict[str, Any]], base: str = "copy") -> list[str]:
         ratios = [[row["us"]["ours"][direction] / row["us"][base][direction] for row in rows] for direction in (0, 1)]
-        return [label, *(f"{min(each):.2f} to {max(each):.2f}" for each in ratios)]
+        return [label, *(f"{extreme(each):.2f}" for each in ratios for extreme in (min, max))]
 
     rows = [
         worst(f"{NAMES[op]}, widths {least} to {most}, over the copy", chosen)
@@ -74,7 +70,7 @@ def norm_limits() -> str:
     rows.append(
         worst("width 4096, 4096 to 131,072 tokens, over the best candidate", load("norms", "tokens"), "best candidate")
     )
-    return table(("our time", "forward", "backward"), rows)
+    return table(("our time", "forward, best", "forward, worst", "backward, best", "backward, worst"), rows)
 
 
 def ragged() -> str:
@@ -88,19 +84,16 @@ def ragged() -> str:
 
 
 def embedding(field: str, columns: tuple[str, ...]) -> str:
-    measured = {(tuple(row["shape"]), row["ids"]): row[field] for row in load("embedding", "peers")}
-
-    def cell(shape: tuple[int, ...], column: str) -> str:
-        return (
-            joined(measured[shape, ids][column] for ids in DISTRIBUTIONS if column in measured[shape, ids])
-            or "declines"
-        )
-
-    shapes = dict.fromkeys(shape for shape, _ in measured)
-    return table(
-        ("table, tokens", *columns),
-        (["{}×{}, {}".format(*shape), *(cell(shape, column) for column in columns)] for shape in shapes),
-    )
+    rows = [
+        [
+            "{}×{}".format(*row["shape"]),
+            row["shape"][2],
+            row["ids"],
+            *(f"{row[field][column]:.0f}" if column in row[field] else "declines" for column in columns),
+        ]
+        for row in load("embedding", "peers")
+    ]
+    return table(("table", "tokens", "ids", *columns), rows)
 
 
 def steps() -> str:
@@ -122,11 +115,11 @@ def megatron() -> str:
             row["tokens"],
             *(f"{row['ms'][name]:.0f}" for name in ("ours", "stock")),
             f"{row['ms']['stock'] / row['ms']['ours']:.2f}",
-            joined((row["peak_bytes"][name] / 2**30 for name in ("ours", "stock")), 2),
+            *(f"{row['peak_bytes'][name] / 2**30:.2f}" for name in ("ours", "stock")),
         ]
         for row in load("megatron_step", "step")
     ]
-    return table(("output layer", "tokens", "ours, ms", "stock, ms", "times as fast", "peak GiB, ours/stock"), rows)
+    return table(("output layer", "tokens", "ours, ms", "stock, ms", "times as fast", "ours, GiB", "stock, GiB"), rows)
 
 
 def retuning() -> str:
@@ -157,11 +150,11 @@ def one_bag() -> str:
         [
             "{}×{}".format(*row["shape"]),
             f"{row['ids']:,}",
-            *(joined(row[name].values()) for name in ("backward_gpu_us", "forward_and_backward_us")),
+            *(f"{us:.0f}" for name in ("backward_gpu_us", "forward_and_backward_us") for us in row[name].values()),
         ]
         for row in (*load("tables", "single"), *load("tables", "routing"))
     ]
-    return table(("table", "ids", "backward, GPU", "forward and backward, wall"), rows)
+    return table(("table", "ids", "our backward", "PyTorch's backward", "our call", "PyTorch's call"), rows)
 
 
 def plot_retuning() -> None:
@@ -212,7 +205,8 @@ def main() -> None:
         "tables": many_tables(),
         "one bag": one_bag(),
         "norm means": norm_means(),
-        "norms": norms(),
+        "norms forward": norms(0),
+        "norms backward": norms(1),
         "norm limits": norm_limits(),
         "ragged": ragged(),
         "main_grad": embedding("main_grad_us", ("floor", "ours", "stock Megatron", "Megatron fused", "index_add_")),

@@ -9,9 +9,12 @@ from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.dispatch import fallback
 from tuned_kernels.ops.bags import reference
-from tuned_kernels.ops.bags.batches import Bags, Dotted, Listing, Step
+from tuned_kernels.ops.bags.batches import Bags, Dotted, Listing, Span, Step
 from tuned_kernels.ops.bags.groups import Group
 from tuned_kernels.runtime import torch_internals
+from tuned_kernels.runtime.modes import saved_tensor_hooks
+
+_CHANGED = "a saved tensor came back with another dtype, device or shape"
 
 
 def pool(group: Group, tables: Sequence[Tensor], batches: Sequence[Bags]) -> tuple[list[Tensor], Listing]:
@@ -43,11 +46,16 @@ def with_gradients(group: Group, tables: Sequence[Tensor], batches: Sequence[Bag
     return _apply(group, batches, batches[0].sample_weights, *tables)  # type: ignore[no-any-return]
 
 
-def restore(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Listing, list[Tensor | None], list[Tensor]]:
-    """Return the listing that `TunedBags.forward` saved, the outputs' gradients, and whatever else it saved."""
-    keys, owners, scales, *others = ctx.saved_tensors
+def restore(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Listing, list[Tensor | None], list[Tensor | None]]:
+    """Return the listing that `TunedBags.forward` kept, the outputs' gradients, and the operands that it saved."""
+    weights, table, *listed = ctx.saved_tensors
     arrived = list(grads if is_dynamo_compiling() else map(torch_internals.arrived, grads))
-    return Listing(keys, owners, scales, ctx.spans), arrived, others
+    return ctx.listing or Listing._make((*listed, ctx.spans)), arrived, [weights, table]
+
+
+def fits(table: Tensor, span: Span, grad: Tensor) -> bool:
+    """Say whether a table in backward is like the one that forward pooled."""
+    return (table.shape, table.dtype, table.device) == ((span.rows, grad.shape[1]), grad.dtype, grad.device)
 
 
 class TunedBags(torch.autograd.Function):
@@ -56,8 +64,9 @@ class TunedBags(torch.autograd.Function):
         """`weights` are the per-sample weights of a group's only table, or None."""
         outputs, listing = pool(group, tables, batches)
         dotted = weights is not None and weights.requires_grad
-        ctx.save_for_backward(*listing[:3], *((weights, tables[0]) if dotted else ()))
-        ctx.group, ctx.spans = group, listing.spans
+        # A saved-tensor hook may round or convert what it is given, and the kernels make addresses from the listing.
+        ctx.group, ctx.spans, ctx.listing = group, listing.spans, listing if saved_tensor_hooks(False) else None
+        ctx.save_for_backward(weights, tables[0] if dotted else None, *(() if ctx.listing else listing[:3]))
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(y for y, table in zip(outputs, tables, strict=True) if not (dotted or table.requires_grad))
@@ -66,12 +75,13 @@ class TunedBags(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
-        listing, grads, others = restore(ctx, upstream)
-        dotted = Dotted(others[1], grads[0]) if others and grads[0] is not None else None
-        if others and torch.is_grad_enabled():  # a double backward must reach the per-sample weights
-            listing = listing._replace(scales=others[0])
+        listing, grads, (weights, table) = restore(ctx, upstream)
+        if weights is not None and (ctx.listing or torch.is_grad_enabled()):  # after a hook, or for a double backward
+            listing = listing._replace(scales=weights.to(listing.keys.device, torch.float32).contiguous())
+        dotted = None if table is None or grads[0] is None else Dotted(table, grads[0])
+        reason = None if dotted is None or fits(dotted.table, listing.spans[0], dotted.grad) else _CHANGED
         wanted = [grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad[3:], strict=True)]
-        table_grads, _, dots = sum_gradients(ctx.group, None, listing, wanted, None, dotted)
+        table_grads, _, dots = sum_gradients(ctx.group, reason, listing, wanted, None, dotted)
         return None, None, dots, *table_grads
 
 

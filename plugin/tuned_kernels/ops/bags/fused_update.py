@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.ops.bags import refusals
 from tuned_kernels.ops.bags.batches import Bags, Listing, Step, spans_for
-from tuned_kernels.ops.bags.call import TunedBags, restore, sum_gradients
+from tuned_kernels.ops.bags.call import TunedBags, fits, restore, sum_gradients
 from tuned_kernels.ops.bags.groups import MOST, TOO_MANY, Group, is_dense
 from tuned_kernels.runtime import torch_internals
 
@@ -126,8 +126,7 @@ def _states(layer: Any, group: Group, tables: Sequence[Tensor]) -> list[Tensor]:
 def _fallback_reason(use: _Use, states: list[Tensor] | None) -> str | None:
     """The kernels take addresses on trust, and update all tables at once."""
     if not all(
-        (table.shape, table.dtype, table.device) == ((span.rows, grad.shape[1]), grad.dtype, grad.device)
-        and is_dense(table)
+        fits(table, span, grad) and is_dense(table)
         for table, span, grad in zip(use.tables, use.listing.spans, use.grads, strict=True)
         if grad is not None
     ):

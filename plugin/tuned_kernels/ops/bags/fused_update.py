@@ -11,7 +11,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,20 +55,42 @@ def with_update(layer: Any, group: Group, tables: Sequence[Tensor], batches: Seq
 class UpdatedBags(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Any, group: Group, batches: Sequence[Bags], *tables: Tensor) -> tuple[Tensor, ...]:
-        ctx.layer, ctx.tables = layer, tables
+        ctx.layer, ctx.tables, ctx.training = layer, tables, layer.training
         return TunedBags.forward(ctx, group, batches, None, *tables)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        _note(ctx, grads)
-        return (None,) * (3 + len(grads))
+        return None, None, None, *_backward(ctx, grads)
 
 
-def _note(ctx: Any, upstream: Sequence[Tensor | None]) -> None:
+def _backward(ctx: Any, upstream: Sequence[Tensor | None]) -> Any:
+    """A table takes a step where an ordinary one would get a `.grad`. `autograd.grad` gets the dense gradient."""
     if is_dynamo_compiling():
-        return torch_internals.never_traced(_note)(ctx, upstream)
-    refusals.refuse_loss_scaling()
+        return torch_internals.never_traced(_backward)(ctx, upstream)
     listing, grads, _ = restore(ctx, upstream)
+    fates = [
+        _fate(node) if table.requires_grad else None
+        for (node, _), table in zip(ctx.next_functions, ctx.tables, strict=True)
+    ]
+    if "returned" in fates:
+        refusals.refuse_captured_gradients(listing.keys)
+        asked = [grad if fate else None for grad, fate in zip(grads, fates, strict=True)]
+        return sum_gradients(ctx.group, "autograd.grad asks for a fused table's gradient", listing, asked)[0]
+    if ctx.training:
+        refusals.refuse_loss_scaling()
+        _note(ctx, listing, [grad if fate else None for grad, fate in zip(grads, fates, strict=True)])
+    return [None] * len(grads)
+
+
+def _fate(accumulator: Any) -> Literal["accumulated", "returned"] | None:
+    """Say what the running backward does with the gradient of a leaf, if it wants one."""
+    try:
+        return "accumulated" if accumulator and torch._C._will_engine_execute_node(accumulator) else None
+    except RuntimeError:  # which is its answer for an input of `autograd.grad`
+        return "returned"
+
+
+def _note(ctx: Any, listing: Listing, grads: list[Tensor | None]) -> None:
     stream = torch.cuda.current_stream(listing.keys.device) if listing.keys.is_cuda else None
     noted = [_Use(ctx.layer, ctx.group, ctx.tables, listing, grads, stream)]
 
@@ -79,7 +101,8 @@ def _note(ctx: Any, upstream: Sequence[Tensor | None]) -> None:
             _due.uses[callback] = noted.pop()
             torch_internals.after_backward(callback)
 
-    return torch_internals.after_backward(hand_in)
+    if any(grad is not None for grad in grads):
+        torch_internals.after_backward(hand_in)
 
 
 def _take_steps() -> None:
@@ -144,8 +167,7 @@ def _merge(uses: list[_Use]) -> _Use:
         [(use.listing, use.listing.spans[index], grad) for use in uses if (grad := use.grads[index]) is not None]
         for index in range(len(uses[0].tables))
     ]
-    if not (parts := [(listing, span) for own in by_table for listing, span, _ in own]):
-        return uses[0]
+    parts = [(listing, span) for own in by_table for listing, span, _ in own]
     first_bags = accumulate((span.bag_count for _, span in parts), initial=0)
     scales = [listing.scales[span.bags] for listing, span in parts if listing.scales is not None]
     merged = Listing(

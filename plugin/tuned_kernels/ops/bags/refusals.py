@@ -69,6 +69,15 @@ def refuse_loss_scaling() -> None:
         )
 
 
+def refuse_captured_gradients(tensor: Tensor) -> None:
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "EmbeddingTables with a fused optimizer cannot be captured through autograd.grad, as in "
+            "make_graphed_callables: the graph would never update the tables. "
+            f"Capture a step that calls backward(), {_INSTEAD}."
+        )
+
+
 def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
     """The tables must be the only copy of themselves, since the update reaches no other."""
     if getattr(layer.weights, "_is_fsdp_managed_module", False) or not all(table.is_leaf for table in tables):

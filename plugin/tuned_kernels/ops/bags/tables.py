@@ -26,7 +26,8 @@ def pool_tables(layer: Any, ids: Any, offsets: Any) -> Any:
     if fused := trained and layer.optimizer is not None:
         if is_dynamo_compiling():  # a compiled backward could not update the tables
             return torch_internals.never_traced(pool_tables)(layer, ids, offsets)
-        refusals.refuse_copies(layer, tables)
+        if layer.training:
+            refusals.refuse_copies(layer, tables)
     for name, given in (("ids", ids), ("offsets", offsets)):
         if not isinstance(given, (list, tuple)):
             raise TypeError(f"{name} must be a list with an entry for each table, got {type(given).__name__}")

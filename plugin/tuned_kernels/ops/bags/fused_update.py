@@ -91,8 +91,13 @@ def _fate(accumulator: Any) -> Literal["accumulated", "returned"] | None:
 
 
 def _note(ctx: Any, listing: Listing, grads: list[Tensor | None]) -> None:
+    """The gradients are copied, since a later hook or kernel may overwrite them in a way that autograd cannot see."""
+    if not (present := [grad for grad in grads if grad is not None]):
+        return
+    copies = iter(torch._foreach_mul(present, 1))  # one launch for all
     stream = torch.cuda.current_stream(listing.keys.device) if listing.keys.is_cuda else None
-    noted = [_Use(ctx.layer, ctx.group, ctx.tables, listing, grads, stream)]
+    kept = [None if grad is None else next(copies) for grad in grads]
+    noted = [_Use(ctx.layer, ctx.group, ctx.tables, listing, kept, stream)]
 
     def hand_in() -> None:
         """This runs only if the backward succeeds, and queues the step behind all other uses' turns."""
@@ -101,8 +106,7 @@ def _note(ctx: Any, listing: Listing, grads: list[Tensor | None]) -> None:
             _due.uses[callback] = noted.pop()
             torch_internals.after_backward(callback)
 
-    if any(grad is not None for grad in grads):
-        torch_internals.after_backward(hand_in)
+    torch_internals.after_backward(hand_in)
 
 
 def _take_steps() -> None:

@@ -46,12 +46,12 @@ def exact_norm(
     return (y, total) if op.startswith("add") else y
 
 
-def assert_rounded(result, exact, slack=2e-5):
+def assert_rounded(result, exact, slack=2e-5, either_way=False):
     """`result` is `exact` rounded once, give or take fp32 arithmetic on the terms of a typical entry."""
     assert result.shape == exact.shape
     typical = max(exact.abs().mean().item(), 1.0) if exact.numel() else 1.0
     torch.testing.assert_close(
-        result.double(), exact, rtol=torch.finfo(result.dtype).eps / 2 + slack, atol=slack * typical
+        result.double(), exact, rtol=torch.finfo(result.dtype).eps / (1 if either_way else 2) + slack, atol=slack * typical
     )
 
 
@@ -134,7 +134,8 @@ def check_tables(layer, batches, kernels=True):
             grad = exact_adagrad_(states[index], grad, layer.eps)
             assert_rounded(layer.state[index], states[index])
         assert table.grad is None
-        assert_rounded(table.detach(), wide[index].detach() - layer.lr * grad)
+        # A 16-bit row is rounded to either neighbour, and not always to the nearer one.
+        assert_rounded(table.detach(), wide[index].detach() - layer.lr * grad, either_way=table.itemsize == 2)
 
 
 def exact_adagrad_(state, grad, eps):

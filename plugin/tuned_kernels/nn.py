@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tuned_kernels.dispatch import checks
 from tuned_kernels.ops.bags import tables
+from tuned_kernels.ops.bags.batches import Step
 from tuned_kernels.ops.embeddings.layers import embedding_forward
 from tuned_kernels.ops.norms.layers import layer_norm_forward, rms_norm_forward
 
@@ -32,9 +33,11 @@ class Embedding(torch.nn.Embedding):
 class EmbeddingTables(torch.nn.Module):
     """Many tables of bags, of the `(rows, width)` in `shapes`, that share their launches forward and backward.
 
-    With an `optimizer`, "sgd" or "rowwise_adagrad", every backward updates the rows that it touches and stores no
-    gradient. Gradient accumulation, loss scaling and clipping therefore do not reach the tables.
+    With an `optimizer`, "sgd" or "rowwise_adagrad", every backward in training updates the rows that it touches and
+    stores no gradient. Gradient accumulation, loss scaling and clipping therefore do not reach the tables.
     """
+
+    fused: "_FusedStep"
 
     def __init__(
         self,
@@ -47,22 +50,38 @@ class EmbeddingTables(torch.nn.Module):
     ) -> None:
         super().__init__()
         checks.choice("optimizer", optimizer, (None, "sgd", "rowwise_adagrad"))
-        self.mode, self._optimizer, self.lr, self.eps = mode, optimizer, lr, eps
+        self.mode, self._optimizer = mode, optimizer
         shapes = _checked_shapes(shapes)
         self.weights = torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
         if optimizer == "rowwise_adagrad":
             self.state = _RowStates(rows for rows, _ in shapes)
+        self._add_fused(lr, eps)
 
     @property
     def optimizer(self) -> str | None:
         return self._optimizer
 
+    lr = property(lambda self: self.fused.lr, lambda self, lr: self.fused.set_rates(lr, self.eps))
+    eps = property(lambda self: self.fused.eps, lambda self, eps: self.fused.set_rates(self.lr, eps))
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "mode":
             checks.choice(name, value, ("sum", "mean"))
-        elif name in ("lr", "eps"):
-            checks.magnitude(name, value)
         super().__setattr__(name, value)
+
+    def _add_fused(self, lr: float, eps: float) -> None:
+        """With no optimizer it is not a submodule, so that the state_dict holds only the tables."""
+        (self._modules if self.optimizer else vars(self))["fused"] = _FusedStep(lr, eps)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "lr" in state:  # as the first release pickled it
+            self._add_fused(vars(self).pop("lr"), vars(self).pop("eps"))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if not self.optimizer:  # it may serve the tables that SGD trained
+            state_dict.pop(f"{prefix}fused._extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *args)  # type: ignore[no-untyped-call]
 
     def forward(self, ids: Sequence[Tensor], offsets: Sequence[Tensor | None]) -> list[Tensor]:
         """For each table, its ids and where each bag starts in them; or a bag in each row of the ids, and None."""
@@ -81,6 +100,67 @@ def _checked_shapes(shapes: Any) -> list[tuple[int, int]]:
         checks.integer(f"the rows of shapes[{index}]", rows, 1)
         checks.integer(f"the width of shapes[{index}]", width, 1)
     return [(int(rows), int(width)) for rows, width in listed]
+
+
+class _FusedStep(torch.nn.Module):
+    """The optimizer's lr and eps, and the seed of its rounding, which each step of a 16-bit table advances.
+
+    The kernels read them from tensors that change in place, so a CUDA graph follows them. Those are not buffers, which
+    casts would round and DDP would broadcast. The state_dict holds the three numbers in one float64 tensor.
+    """
+
+    def __init__(self, lr: float, eps: float) -> None:
+        super().__init__()
+        self.rates, self.seed = torch.empty(2, dtype=torch.float32), torch.tensor(_first_seed())
+        self.set_rates(lr, eps)
+
+    def set_rates(self, lr: float, eps: float) -> None:
+        checks.magnitude("lr", lr)
+        checks.magnitude("eps", eps)
+        self.lr, self.eps = lr, eps
+        self.rates[0].fill_(float(lr))
+        self.rates[1].fill_(float(eps))
+
+    def step_for(self, group: Sequence[Tensor], states: Sequence[Tensor] | None) -> Step:
+        place = group[0].device
+        return Step(group, states, float(self.lr), float(self.eps), self.rates.to(place), self.seed.to(place))
+
+    def move_to(self, place: torch.device) -> None:
+        if place == self.seed.device:
+            return
+        if place.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"the tables were put on {place} without their layer, whose lr a CUDA graph could then not follow. "
+                "Call .to(device) on the EmbeddingTables, or run one step, before the capture."
+            )
+        seed = _first_seed() if self.seed.is_meta else int(self.seed)
+        self.rates, self.seed = torch.empty_like(self.rates, device=place), torch.full((), seed, device=place)
+        self.set_rates(self.lr, self.eps)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.move_to(fn(torch.empty_like(self.seed)).device)
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        seed = _first_seed() if self.seed.is_meta else int(self.seed)
+        return torch.tensor([self.lr, self.eps, seed], dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        lr, eps, seed = state.tolist()
+        if self.seed.is_meta:  # the tables are being assigned, and the first step follows them
+            self.move_to(torch.device("cpu"))
+        self.set_rates(lr, eps)
+        self.seed.fill_(int(min(seed, 2**53)))  # it is infinite in a checkpoint that was cast to fp16
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A checkpoint that lacks the three numbers leaves them as they are."""
+        if f"{prefix}_extra_state" in state_dict:
+            super()._load_from_state_dict(state_dict, prefix, *args)  # type: ignore[no-untyped-call]
+
+
+def _first_seed() -> int:
+    """It follows from torch's seed and draws nothing. Seeds that are close give ones that are far apart."""
+    return torch.initial_seed() * 0x9E3779B1 % 2**31
 
 
 class _RowStates(torch.nn.Module):

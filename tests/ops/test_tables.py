@@ -292,7 +292,7 @@ def test_copies_casts_and_checkpoints_carry_the_state_in_fp32():
     check_tables(layer, draw(layer))
     before, restored = snapshot(layer), make(optimizer="rowwise_adagrad")
     restored.load_state_dict(before)
-    assert list(before) == ["weights.0", "weights.1", "state.0", "state.1"]
+    assert list(before) == ["weights.0", "weights.1", "state.0", "state.1", "fused._extra_state"]
     for twin in (restored, copy.deepcopy(layer).bfloat16(), pickle.loads(pickle.dumps(layer))):
         torch.testing.assert_close(list(twin.buffers()), list(layer.buffers()), rtol=0, atol=0)
         check_tables(twin, draw(twin))

@@ -66,6 +66,8 @@ class Step(NamedTuple):
     states: Sequence[Tensor] | None  # row-wise Adagrad's sums of squares
     lr: float
     eps: float
+    rates: Tensor  # those two in fp32 on the tables' device, where a CUDA graph reads them anew at each replay
+    seed: Tensor  # one int64, from which a 16-bit table's rounding draws
 
 
 class Dotted(NamedTuple):

@@ -134,9 +134,12 @@ def _current(stream: torch.cuda.Stream) -> torch.cuda.Stream:
 def _take_step(use: _Use) -> None:
     layer, group, tables = use.layer, use.group, use.tables
     states = _states(layer, group, tables) if layer.optimizer == "rowwise_adagrad" else None
-    step = Step(tables, states, float(layer.lr), float(layer.eps))
+    layer.fused.move_to(layer.weights[0].device)
+    step = layer.fused.step_for(tables, states)
     sum_gradients(group, _fallback_reason(use, states) if group.backward else None, use.listing, use.grads, step)
     torch_internals.mark_written(*tables, *(states or ()))
+    if tables[0].itemsize == 2:
+        layer.fused.seed += 1  # on the device, so that each replay of a CUDA graph rounds anew
 
 
 def _states(layer: Any, group: Group, tables: Sequence[Tensor]) -> list[Tensor]:

@@ -112,4 +112,19 @@ def _update(step: Step, index: int, span: Span, ids: Tensor, terms: Tensor) -> N
         squares = step.states[index][rows] + sums.square().mean(1)
         step.states[index][rows] = squares.to(step.states[index].dtype)
         sums = sums / (squares.sqrt() + step.eps)[:, None]
-    table[rows] = (table[rows] - step.lr * sums).to(table.dtype)
+    exact = table[rows] - step.lr * sums
+    table[rows] = (
+        _round_at_random(exact, table.dtype, int(step.seed) + 2**20 * index)
+        if table.itemsize == 2
+        else exact.to(table.dtype)
+    )
+
+
+def _round_at_random(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Round to one of the two neighbours, with the chances that keep the expected value. The kernel draws other bits."""
+    nearest = exact.to(dtype)
+    other = nearest.nextafter(torch.where(exact > nearest, torch.inf, -torch.inf).to(dtype))
+    chance = (exact - nearest) / (other.float() - nearest)
+    generator = torch.Generator(exact.device).manual_seed(seed)
+    draw = torch.rand(exact.shape, generator=generator, dtype=torch.float32, device=exact.device)
+    return torch.where(draw < chance, other, nearest)

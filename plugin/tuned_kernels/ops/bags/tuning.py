@@ -20,6 +20,7 @@ from tuned_kernels.tuning.trials import CHECKED_ELEMENTS, INPUT_BYTES, Random, T
 _MOST_THREADS = 512  # more would leave each under 128 registers
 _JOIN_CHUNK = 16
 _LONGEST_BAG = 40
+_RATES = (1.0, 1e-5)  # a trial's lr and eps
 
 
 def _config(
@@ -76,7 +77,12 @@ def _trial(key: BagForwardKey | BagBackwardKey, device: Device, tokens: int | No
 
     def step_from_zeros() -> Step | None:
         states = [table.new_zeros(rows, dtype=torch.float32) for table in tables] if "adagrad" in key.update else None
-        return None if key.update == "gradient" else Step(list(map(torch.zeros_like, tables)), states, 1.0, 1e-5)
+        rates, seed = (
+            torch.tensor(_RATES, dtype=torch.float32, device=device.place),
+            torch.tensor(0, device=device.place),
+        )
+        step = Step(list(map(torch.zeros_like, tables)), states, *_RATES, rates, seed)
+        return None if key.update == "gradient" else step
 
     (*batches, last), step = map(backward_arguments, sizes), step_from_zeros()
     dotted = Dotted(tables[0], last[1][0]) if key.pooling == "weighted" else None

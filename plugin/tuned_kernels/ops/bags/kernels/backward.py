@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tuned_kernels.ops.bags.kernels.listing import NO_BAG
 from tuned_kernels.ops.bags.kernels.records import Column, at, read_record
-from tuned_kernels.ops.embeddings.kernels.run_sum import RunSumSpec, sum_tile
+from tuned_kernels.ops.embeddings.kernels.run_sum import RunSumSpec, scramble, sum_tile
 from tuned_kernels.ops.embeddings.kernels.token_sort import NO_ROW
 from tuned_kernels.runtime.dependent_launch import admit_next, await_previous
 
@@ -79,19 +79,25 @@ def line_up(
 
 @triton.jit
 def sum_table_runs(
-    records: tl.tensor, record_count: tl.int64, lr: tl.float32, eps: tl.float32, spec: tl.constexpr
+    records: tl.tensor, rates: tl.tensor, seed: tl.tensor, record_count: tl.int64, spec: tl.constexpr
 ) -> None:
-    """`sum_tile` over the entries of many tables, each in the tile that suits its width."""
+    """`sum_tile` over the entries of many tables, each in the tile that suits its width. `rates` holds lr and eps."""
     admit_next(spec.pdl)
     await_previous(spec.pdl)
+    first: tl.constexpr = spec.tiles[0]
+    lr = tl.load(rates) if first.descend else 0.0
+    eps = tl.load(rates + 1) if first.adaptive else 0.0
+    salt = scramble(tl.load(seed).to(tl.uint32)) if first.stochastic else 0
     record = read_record(records, record_count, _FIELDS)
     for kind in tl.static_range(len(spec.tiles)):
         if record[1] == kind:
-            _sum_table_tile(record, lr, eps, spec, kind)
+            _sum_table_tile(record, lr, eps, salt, spec, kind)
 
 
 @triton.jit(noinline=True)  # or the time to compile would grow with the square of the number of tiles
-def _sum_table_tile(record: tl.tuple, lr: tl.float32, eps: tl.float32, spec: tl.constexpr, kind: tl.constexpr) -> None:
+def _sum_table_tile(
+    record: tl.tuple, lr: tl.float32, eps: tl.float32, salt: tl.uint32, spec: tl.constexpr, kind: tl.constexpr
+) -> None:
     tile: tl.constexpr = spec.tiles[kind]
     program, _, table, state, width, count, entries, scales, grad, grad_stride, next_entries, partials = record
     vectors = width.to(tl.int32) // tile.table_vector
@@ -111,6 +117,7 @@ def _sum_table_tile(record: tl.tuple, lr: tl.float32, eps: tl.float32, spec: tl.
         at(state, tl.float32, tile.table_vector),
         lr,
         eps,
+        salt,
     )
 
 

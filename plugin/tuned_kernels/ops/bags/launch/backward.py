@@ -50,12 +50,13 @@ class BagBackward:
                 scaled=scaled,
                 descend=key.update != "gradient",
                 adaptive=key.update == "rowwise_adagrad",
+                stochastic=key.update != "gradient" and key.table != "float32",
             )
 
         def summing(grad: str, chunk: int, scaled: bool, launch_pdl: bool) -> Variant:
             tiles = tuple(tile(width, chunk, scaled) for width in key.widths)
             spec = TableRunsSpec(tiles, getattr(tl, grad), getattr(tl, key.table), pdl)
-            return Variant(sum_table_runs, (words,), spec, config.warps, launch_pdl)
+            return Variant(sum_table_runs, (words, floats, words), spec, config.warps, launch_pdl)
 
         words, ints, floats = (pointer(dtype, 1) for dtype in ("int64", "int32", "float32"))
         lining_up = LineUpSpec(_LINED_UP, key.pooling == "mean", key.pooling == "weighted")
@@ -82,7 +83,7 @@ class BagBackward:
         It returns the tables or their gradients, Adagrad's states, and the per-sample weights' gradient. A table whose
         entry of `grads` is None is left out. The step's tables and states are dense and aligned.
         """
-        tables, states, lr, eps = step or (self._zeros(listing, grads), None, 0.0, 0.0)
+        tables, states, _, _, rates, seed = step or (self._zeros(listing, grads), None, 0.0, 0.0, None, None)
         sources: list[Source] = [
             (table, states[index] if states else None, *self._read(grad), span)
             for index, (table, grad, span) in enumerate(zip(tables, grads, listing.spans, strict=True))
@@ -92,7 +93,7 @@ class BagBackward:
             entries, scales = self._line_up(listing)  # first, so that the GPU works while the records are made
             levels, grids, _scratch = plan_levels(sources, entries, scales, self._key.widths, self._config)
             for level, records in enumerate(upload(list(levels), entries.device)):
-                self._launches["join" if level else "sum"](grids[level], 1, (records,), len(sources), lr, eps)
+                self._launches["join" if level else "sum"](grids[level], 1, (records, rates, seed), len(sources))
         return tables, states, self._dots(listing, *dotted) if dotted else None
 
     def _zeros(self, listing: Listing, grads: Sequence[Tensor | None]) -> list[Tensor | None]:

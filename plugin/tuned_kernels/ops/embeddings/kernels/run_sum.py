@@ -27,12 +27,36 @@ class RunSumSpec:
     scaled: bool = False  # each entry's gradient has a factor of its own
     descend: bool = False  # the table takes a step against the sum
     adaptive: bool = False  # whose size is row-wise Adagrad's, for which a tile must hold whole rows
+    stochastic: bool = False  # a 16-bit row is rounded up or down at random, so that small steps add up
 
 
 @triton.jit
 def _read_entry(entries: tl.tensor, index: tl.tensor, count: tl.int64) -> tl.tuple:
     entry = tl.load(entries + index, (index >= 0) & (index < count), PAST_THE_END)
     return (entry >> 32).to(tl.int32), entry.to(tl.int32)
+
+
+@triton.jit
+def scramble(bits: tl.tensor) -> tl.tensor:
+    """Hash a uint32, with MurmurHash3's finalizer."""
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def _round_at_random(exact: tl.tensor, noise: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Move each fp32 value to one of its two neighbours in `dtype`, with the chances that keep its expected value.
+
+    The top bits of the uint32 `noise` are added to the bits that `dtype` lacks, which are then dropped.
+    """
+    dropped: tl.constexpr = 13 if dtype == tl.float16 else 16
+    lift = 0.0
+    if dtype == tl.float16:  # its subnormal numbers are spaced as those just above 2^-14 are
+        lift = tl.where(tl.abs(exact) < 2.0**-14, tl.where(exact < 0, -(2.0**-14), 2.0**-14), 0.0)
+        exact += lift
+    bits = (exact.to(tl.uint32, bitcast=True) + (noise >> (32 - dropped))) >> dropped << dropped
+    return tl.where(exact == exact, bits.to(tl.float32, bitcast=True) - lift, exact)  # a NaN's bits would overflow
 
 
 @triton.jit
@@ -122,11 +146,12 @@ def sum_tile(
     state: tl.tensor = None,
     lr: tl.float32 = None,
     eps: tl.float32 = None,
+    salt: tl.uint32 = None,
 ) -> None:
     """table[row] += the fp32 sum of grad[position] over the sorted entries of that row, rounded once.
 
     With `descend` the row gets -lr * sum instead. With `adaptive`, state[row] += mean(sum²), and the row gets
-    -lr * sum / (sqrt(state[row]) + eps).
+    -lr * sum / (sqrt(state[row]) + eps). With `stochastic`, the rounding depends on `salt`, the row and the column.
 
     A program owns some columns of a few chunks of entries, however many runs they hold, so skewed ids cost the
     same as uniform ones. It reads each gradient row once, and reads and writes the table row of each run that lies
@@ -185,7 +210,12 @@ def sum_tile(
                 change = total * (-lr / (tl.sqrt(squares) + eps))
             elif spec.descend:
                 change = total * -lr
-            tl.store(targets, previous.to(tl.float32) + change if spec.accumulate else change, whole)
+            updated = previous.to(tl.float32) + change if spec.accumulate else change
+            if spec.stochastic:
+                # One hash serves a row. Steps of the golden ratio spread it evenly over the columns.
+                noise = scramble(salt + read[index][0].to(tl.uint32)) + columns.to(tl.uint32) * 0x9E3779B9
+                updated = _round_at_random(updated, noise, previous.dtype)
+            tl.store(targets, updated, whole)
             entering_total = tl.where(ends & (read[index][0] == entering), total, entering_total)
             total = tl.where(ends, 0.0, total)
     tl.store(

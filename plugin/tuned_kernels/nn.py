@@ -15,6 +15,9 @@ from tuned_kernels.ops.norms.layers import layer_norm_forward, rms_norm_forward
 
 __all__ = ["Embedding", "EmbeddingTables", "LayerNorm", "RMSNorm"]
 
+# The square of a smaller gradient underflows in fp32, so with a smaller eps Adagrad could divide by zero.
+_LEAST_EPS = 2.0**-63
+
 # TorchScript compiles the stock forward, which is unwrapped here since it may be patched by now.
 
 
@@ -119,11 +122,13 @@ class _FusedStep(torch.nn.Module):
         checks.magnitude("eps", eps)
         self.lr, self.eps = lr, eps
         self.rates[0].fill_(float(lr))
-        self.rates[1].fill_(float(eps))
+        self.rates[1].fill_(max(float(eps), _LEAST_EPS))
 
     def step_for(self, group: Sequence[Tensor], states: Sequence[Tensor] | None) -> Step:
         place = group[0].device
-        return Step(group, states, float(self.lr), float(self.eps), self.rates.to(place), self.seed.to(place))
+        return Step(
+            group, states, float(self.lr), max(float(self.eps), _LEAST_EPS), self.rates.to(place), self.seed.to(place)
+        )
 
     def move_to(self, place: torch.device) -> None:
         if place == self.seed.device:

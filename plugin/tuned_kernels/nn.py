@@ -55,7 +55,7 @@ class EmbeddingTables(torch.nn.Module):
         checks.choice("optimizer", optimizer, (None, "sgd", "rowwise_adagrad"))
         self.mode, self._optimizer = mode, optimizer
         shapes = _checked_shapes(shapes)
-        self.weights = torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
+        self.weights = _Tables(torch.randn(shape) for shape in shapes)
         if optimizer == "rowwise_adagrad":
             self.state = _RowStates(rows for rows, _ in shapes)
         self._add_fused(lr, eps)
@@ -86,6 +86,13 @@ class EmbeddingTables(torch.nn.Module):
             state_dict.pop(f"{prefix}fused._extra_state", None)
         super()._load_from_state_dict(state_dict, prefix, *args)  # type: ignore[no-untyped-call]
 
+    def reset_parameters(self) -> None:
+        """Draw the tables anew, and make the optimizer begin again with the present lr and eps."""
+        _Tables.reset_parameters(self.weights)
+        self.fused.reset_parameters()
+        if self.optimizer == "rowwise_adagrad":
+            self.state.reset_parameters()
+
     def forward(self, ids: Sequence[Tensor], offsets: Sequence[Tensor | None]) -> list[Tensor]:
         """For each table, its ids and where each bag starts in them; or a bag in each row of the ids, and None."""
         return tables.pool_tables(self, ids, offsets)  # type: ignore[no-any-return]
@@ -103,6 +110,13 @@ def _checked_shapes(shapes: Any) -> list[tuple[int, int]]:
         checks.integer(f"the rows of shapes[{index}]", rows, 1)
         checks.integer(f"the width of shapes[{index}]", width, 1)
     return [(int(rows), int(width)) for rows, width in listed]
+
+
+class _Tables(torch.nn.ParameterList):
+    def reset_parameters(self) -> None:
+        """Code that fills a meta model module by module calls this on the module that holds the tensors."""
+        for table in self:
+            torch.nn.init.normal_(table)
 
 
 class _FusedStep(torch.nn.Module):
@@ -123,6 +137,9 @@ class _FusedStep(torch.nn.Module):
         self.lr, self.eps = lr, eps
         self.rates[0].fill_(float(lr))
         self.rates[1].fill_(max(float(eps), _LEAST_EPS))
+
+    def reset_parameters(self) -> None:
+        self.seed.fill_(_first_seed())
 
     def step_for(self, group: Sequence[Tensor], states: Sequence[Tensor] | None) -> Step:
         place = group[0].device
@@ -176,6 +193,10 @@ class _RowStates(torch.nn.Module):
         for index, count in enumerate(rows):
             self.register_buffer(str(index), torch.zeros(count, dtype=torch.float32))
 
+    def reset_parameters(self) -> None:
+        for state in self.buffers():
+            state.zero_()
+
     def __getitem__(self, index: int) -> Tensor:
         state: Tensor = getattr(self, str(index))
         return state
@@ -186,7 +207,7 @@ class _RowStates(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_precision(state: Tensor) -> Tensor:
-            converted = fn(state)
+            converted = fn(state).zero_() if state.is_meta else fn(state)  # a checkpoint may hold only the tables
             return converted if converted.itemsize >= 4 else state.to(converted.device, torch.float32)
 
         return super()._apply(keeping_precision, recurse)  # type: ignore[no-any-return, no-untyped-call]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from tuned_kernels.ops.bags.wrappers import find_wrapper
 from tuned_kernels.patching.instances import live_instances
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.state import current
@@ -27,12 +28,12 @@ _registry.apply()
 class _Instances:
     """The live instances of a class and its subclasses, which keep no list of them.
 
-    The first question searches the heap. From then on the class notes each new instance, so a process that never fuses
-    an optimizer has its classes left alone.
+    The first question searches the heap. From then on the class notes each instance that is made, or has one of
+    `methods` called. So a process that never fuses an optimizer has its classes left alone.
     """
 
-    def __init__(self, base: type[Any]) -> None:
-        self._base = base
+    def __init__(self, base: type[Any], *methods: str) -> None:
+        self._base, self._methods = base, ("__init__", "__setstate__", *methods)
 
     def any(self, guilty: Callable[[Any], bool]) -> bool:
         if not any(map(guilty, list(self.found.values()))):
@@ -42,20 +43,21 @@ class _Instances:
 
     @functools.cached_property
     def found(self) -> weakref.WeakValueDictionary[int, Any]:
-        for method in ("__init__", "__setstate__"):
+        for method in self._methods:
             _registry.offer_method(f"tables.{self._base.__name__}.{method}", self._base, method, self._noting)
         return weakref.WeakValueDictionary({id(each): each for each in live_instances(self._base)})
 
     def _noting(self, _: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
-        def method(instance: Any, *args: Any, **kwargs: Any) -> None:
-            original(instance, *args, **kwargs)
+        def method(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(instance, *args, **kwargs)
             self.found[id(instance)] = instance
+            return result
 
         return method
 
 
-_scalers = _Instances(torch.amp.GradScaler)
+_scalers = _Instances(torch.amp.GradScaler, "scale")
 _wrappers = _Instances(DistributedDataParallel)
 _replicated: weakref.WeakKeyDictionary[Any, set[Tensor]] = weakref.WeakKeyDictionary()
 
@@ -91,6 +93,13 @@ def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
             "each rank would update its own copy before any gradient is averaged, and the copies would drift apart. "
             f"Give each rank tables of its own outside the wrapper, {_INSTEAD}."
         )
+    if wrapper := find_wrapper(layer, tables):
+        raise RuntimeError(
+            f"EmbeddingTables with a fused optimizer cannot run replicated under {wrapper}: "
+            "each rank would update its own copy, with no gradient to average, and the copies would drift apart. "
+            f"Give each rank tables of its own outside the wrapper, {_INSTEAD}."
+        )
+    _ = _scalers.found  # the loss is scaled after this, which shows a scaler that `gc.freeze` has hidden
 
 
 def _under_ddp(tensors: Sequence[Tensor]) -> bool:

@@ -79,8 +79,10 @@ def judge(tables: Sequence[Tensor], batches: Sequence[Bags]) -> Tensor:
 
 
 def enforce(verdicts: Tensor, tables: Sequence[Tensor], batches: Sequence[Bags]) -> None:
-    """On a GPU a fault is an assertion, as in PyTorch: no later kernel runs, so no update follows from it."""
-    if verdicts.is_cuda and (os.environ.get("CUDA_LAUNCH_BLOCKING") != "1" or torch.cuda.is_current_stream_capturing()):
+    """On a GPU or in a graph a fault is an assertion, as in PyTorch. No later kernel runs, so nothing is updated."""
+    if torch.compiler.is_compiling() or (
+        verdicts.is_cuda and (os.environ.get("CUDA_LAUNCH_BLOCKING") != "1" or torch.cuda.is_current_stream_capturing())
+    ):
         for verdict, message in zip(verdicts.unbind(), _ASSERTIONS, strict=True):
             torch._assert_async(verdict, message)
     elif not all(verdicts.tolist()):

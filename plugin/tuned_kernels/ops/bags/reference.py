@@ -45,8 +45,9 @@ def backward(
 
 
 def checked_pool(tables: Sequence[Tensor], batches: Sequence[Bags], mode: str) -> list[Tensor]:
-    """Values are checked where they exist, and where the checks would not end up in somebody's graph."""
-    if not fallback.call_reason(*tables, *(bags.ids for bags in batches)) and not tables[0].is_meta:
+    """Values are checked where they exist, and in a compiled or exported graph. Other tracers get no checks."""
+    plain = not fallback.call_reason(*tables, *(bags.ids for bags in batches))
+    if (plain or torch.compiler.is_compiling()) and not tables[0].is_meta:
         inputs.enforce(inputs.judge(tables, batches), tables, batches)
     return [_pool(table, bags, mode) for table, bags in zip(tables, batches, strict=True)]
 

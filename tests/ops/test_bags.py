@@ -236,3 +236,10 @@ def test_bad_offsets_and_ids_are_named(ids, offsets, message, dtype, monkeypatch
 def test_records_that_are_spelt_out_for_a_graph_keep_all_their_bits():
     fields = [0, -1, 2**47 + 1, 2**62 + 1, -(2**53) - 1]
     assert records.spell_out(fields, torch.device(DEVICE)).tolist() == fields
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the process on a GPU")
+def test_offsets_that_decrease_are_an_error_in_a_compiled_graph():
+    compiled = torch.compile(ops.embedding_bag, backend="aot_eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="offsets of a batch of bags"):
+        compiled(indices(0, 1, 2), randn(4, 8), indices(0, 2, 1))

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import megatron_gpt
 import tuned_kernels as tk
 from helpers import DEVICE
-from processes import run_ranks
+from processes import run_python, run_ranks
 
 
 class Model(torch.nn.Module):
@@ -118,3 +118,72 @@ def test_a_parametrized_table_is_refused():
     torch.nn.utils.parametrize.register_parametrization(model.tables.weights, "0", torch.nn.Tanh())
     with pytest.raises(RuntimeError, match="temporary copy"):
         model(1)
+
+
+class Engine(torch.nn.Module):
+    """Another library's data-parallel wrapper. Like DeepSpeed's, it gets around `Module.__setattr__`."""
+
+    def __init__(self, model):
+        super().__init__()
+        self._modules["module"] = model
+        for parameter in model.parameters():
+            torch.distributed.broadcast(parameter.detach(), 0)
+
+    def forward(self, row):
+        return self.module(row)
+
+
+def train_under_other_wrappers(rank, join):
+    from torch.distributed._composable.replicate_with_fsdp import replicate
+
+    def refused(call, cause):
+        with pytest.raises(RuntimeError, match=f"cannot run replicated under .*{cause}.*drift apart"):
+            call(rank)
+
+    join()
+    mesh, own = init_device_mesh("cpu", (2,)), Model("sgd")
+    refused(replicate(Model("sgd"), mesh=mesh), "replicate")
+    engine = Engine(Model("sgd"))
+    refused(engine.module, "Engine")
+    engine.eval()(rank).backward()
+
+    late = Model("sgd")
+    late(rank).backward()
+    engine = Engine(late)
+    gc.freeze()
+    refused(engine, "Engine")
+    gc.unfreeze()
+
+    hooked = [Model("sgd"), Model("sgd")]
+    hooked[0].tables.weights[0].register_post_accumulate_grad_hook(lambda table: None)
+    accumulator = torch.autograd.graph.get_gradient_edge(hooked[1].tables.weights[0]).node
+    accumulator.register_hook(lambda *_: None)
+    for model in hooked:
+        refused(model, "hooked their gradients")
+
+    own.head, ignored = Engine(own.head), Model("sgd")
+    own.head.weight = own.head.module.weight
+    replicate(ignored, mesh=mesh, ignored_params=set(ignored.tables.parameters()))
+    rows = [changed_rows(model, lambda model=model: model(rank).backward()) for model in (own, ignored)]
+    gc.get_objects = None  # the heap is searched only once
+    return rows, changed_rows(own, lambda: own(rank).backward())
+
+
+def test_replicate_and_other_libraries_wrappers_are_refused_and_tables_outside_them_are_not():
+    assert run_ranks(train_under_other_wrappers, 2, on_cpu=True) == [([[0], [0]], [0]), ([[1], [1]], [1])]
+
+
+def test_a_scaler_is_refused_whatever_the_settings_and_though_the_heap_is_frozen():
+    program = f"""
+        import gc, pytest, torch, tuned_kernels as tk
+        layer = tk.nn.EmbeddingTables([(4, 8)], optimizer="sgd").to("{DEVICE}")
+        scaler, ids = torch.amp.GradScaler("{DEVICE}"), torch.ones(1, 1, dtype=torch.int64, device="{DEVICE}")
+        gc.freeze()
+        for switch in (lambda: tk.enable(exclude="*"), tk.disable):
+            switch()
+            (pooled,) = layer([ids], [None])
+            with pytest.raises(RuntimeError, match="GradScaler on"):
+                scaler.scale(pooled.sum()).backward()
+        print("refused")
+    """
+    assert run_python(program).stdout == "refused\n"

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.ops.bags import refusals
-from tuned_kernels.ops.bags.batches import Bags, Listing, Step, spans_for
+from tuned_kernels.ops.bags.batches import Bags, Listing, spans_for
 from tuned_kernels.ops.bags.call import TunedBags, fits, restore, sum_gradients
 from tuned_kernels.ops.bags.groups import MOST, TOO_MANY, Group, is_dense
 from tuned_kernels.runtime import torch_internals

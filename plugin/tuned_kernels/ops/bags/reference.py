@@ -122,7 +122,7 @@ def _update(step: Step, index: int, span: Span, ids: Tensor, terms: Tensor) -> N
 
 
 def _round_at_random(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """Round to one of the two neighbours, with the chances that keep the expected value. The kernel draws other bits."""
+    """Round to either neighbour, with the chances that keep the expected value. The kernel draws other bits."""
     nearest = exact.to(dtype)
     other = nearest.nextafter(torch.where(exact > nearest, torch.inf, -torch.inf).to(dtype))
     chance = (exact - nearest) / (other.float() - nearest)

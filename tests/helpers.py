@@ -50,9 +50,8 @@ def assert_rounded(result, exact, slack=2e-5, either_way=False):
     """`result` is `exact` rounded once, give or take fp32 arithmetic on the terms of a typical entry."""
     assert result.shape == exact.shape
     typical = max(exact.abs().mean().item(), 1.0) if exact.numel() else 1.0
-    torch.testing.assert_close(
-        result.double(), exact, rtol=torch.finfo(result.dtype).eps / (1 if either_way else 2) + slack, atol=slack * typical
-    )
+    rounding = torch.finfo(result.dtype).eps / (1 if either_way else 2)
+    torch.testing.assert_close(result.double(), exact, rtol=rounding + slack, atol=slack * typical)
 
 
 def check_norm(op, *operands, upstream=None, slack=2e-5, **options):

@@ -84,7 +84,7 @@ class EmbeddingTables(torch.nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if not self.optimizer:  # it may serve the tables that SGD trained
             state_dict.pop(f"{prefix}fused._extra_state", None)
-        super()._load_from_state_dict(state_dict, prefix, *args)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def reset_parameters(self) -> None:
         """Draw the tables anew, and make the optimizer begin again with the present lr and eps."""
@@ -177,7 +177,7 @@ class _FusedStep(torch.nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """A checkpoint that lacks the three numbers leaves them as they are."""
         if f"{prefix}_extra_state" in state_dict:
-            super()._load_from_state_dict(state_dict, prefix, *args)  # type: ignore[no-untyped-call]
+            super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 def _first_seed() -> int:

@@ -33,7 +33,7 @@ def sum_gradients(
 ) -> Any:
     """Return what `BagBackward.run` does. `reason` is the caller's own fallback reason, if it has one."""
     if group.backward:  # otherwise forward has counted the fallback
-        if not (reason := reason or fallback.backward_reason(*listing[:3], *grads, *(dotted or ()))):
+        if not (reason := reason or fallback.backward_reason(*grads, *(dotted or ()))):
             return group.backward.runner(group.op, False)(listing, grads, step, dotted)
         fallback.leave_to_torch(group.op, reason)
     return reference.backward(group, listing, grads, step, dotted)

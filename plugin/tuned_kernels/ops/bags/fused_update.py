@@ -48,10 +48,6 @@ class _Due(threading.local):
 _due = _Due()
 
 
-def with_update(layer: Any, group: Group, tables: Sequence[Tensor], batches: Sequence[Bags]) -> Sequence[Tensor]:
-    return UpdatedBags.apply(layer, group, batches, *tables)  # type: ignore[no-untyped-call, no-any-return]
-
-
 class UpdatedBags(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Any, group: Group, batches: Sequence[Bags], *tables: Tensor) -> tuple[Tensor, ...]:
@@ -143,7 +139,8 @@ def _take_step(use: _Use) -> None:
 
 
 def _states(layer: Any, group: Group, tables: Sequence[Tensor]) -> list[Tensor]:
-    states = [layer.state[index] for index in group.members]
+    held = layer.state._buffers  # which is quicker to index than the module
+    states = [held[str(index)] for index in group.members]
     for index, state, table in zip(group.members, states, tables, strict=True):
         if state.shape != (table.shape[0],) or state.device != table.device:
             raise ValueError(

@@ -24,7 +24,8 @@ def read_call(options: Any, ids: Any, table: Any, offsets: Any, weights: Any) ->
     checks.flag("include_last_offset", closed)
     if checks.floating("weight", table).ndim != 2:
         raise ValueError(f"weight must have two dimensions, got shape {tuple(table.shape)}")
-    bags = _read_bags(ids, offsets, table, "", closed)
+    _check_bags(table, ids, offsets, "")
+    bags = _read_bags(ids, offsets, "", closed)
     if weights is not None:
         name = "per_sample_weights"
         if mode != "sum":
@@ -38,35 +39,41 @@ def read_call(options: Any, ids: Any, table: Any, offsets: Any, weights: Any) ->
     return bags._replace(padding_id=padding_id, sample_weights=weights)
 
 
-def read_tables(*operands: Any) -> list[Bags]:
-    """Check the batches of an `EmbeddingTables`, given all its tables, then their ids, then their offsets."""
+def read_tables(operands: Sequence[Any], guarded: bool = False) -> list[Bags]:
+    """Return the batches of an `EmbeddingTables`, given all its tables, then their ids, then their offsets.
+
+    They are checked, unless a guard has found them to be like some that were.
+    """
     count = len(operands) // 3
-    tables, ids, offsets = operands[:count], operands[count : 2 * count], operands[2 * count :]
-    batches = [_read_bags(ids[index], offsets[index], table, f"[{index}]") for index, table in enumerate(tables)]
-    mixed = any(each.dtype != ids[0].dtype for each in ids)  # a kernel reads ids of one dtype
-    return [bags._replace(ids=bags.ids.long()) for bags in batches] if mixed else batches
+    for index in range(0 if guarded else count):
+        _check_bags(operands[index], operands[count + index], operands[2 * count + index], f"[{index}]")
+    mixed = len({ids.dtype for ids in operands[count : 2 * count]}) > 1  # a kernel reads ids of one dtype
+    return [
+        _read_bags(ids.long() if mixed else ids, operands[2 * count + index], f"[{index}]")
+        for index, ids in enumerate(operands[count : 2 * count])
+    ]
 
 
-def _read_bags(ids: Any, offsets: Any, table: Tensor, place: str, closed: bool = False) -> Bags:
-    _check_indices("ids", place, ids, table)
-    if ids.ndim == 2:
-        if offsets is not None:
-            raise ValueError(f"offsets{place} must be None, as each row of ids{place} with two dimensions is a bag")
-        return Bags(ids.reshape(-1), None, ids.shape[0], place=place)
-    if ids.ndim != 1:
+def _check_bags(table: Tensor, ids: Any, offsets: Any, place: str) -> None:
+    """These checks depend only on what a guard compares."""
+    owner = f"weights{place}" if place else "weight"
+    checks.same_device(f"ids{place}", checks.indices(f"ids{place}", ids), owner, table)
+    if ids.ndim not in (1, 2):
         raise ValueError(f"ids{place} must have one or two dimensions, got shape {tuple(ids.shape)}")
-    _check_indices("offsets", place, offsets, table)
-    if offsets.ndim != 1:
-        raise ValueError(f"offsets{place} must have one dimension, got shape {tuple(offsets.shape)}")
+    if ids.ndim == 2 and offsets is not None:
+        raise ValueError(f"offsets{place} must be None, as each row of ids{place} with two dimensions is a bag")
+    if ids.ndim == 1:
+        checks.same_device(f"offsets{place}", checks.indices(f"offsets{place}", offsets), owner, table)
+        if offsets.ndim != 1:
+            raise ValueError(f"offsets{place} must have one dimension, got shape {tuple(offsets.shape)}")
+
+
+def _read_bags(ids: Tensor, offsets: Tensor | None, place: str, closed: bool = False) -> Bags:
+    if offsets is None:
+        return Bags(ids.reshape(-1), None, ids.shape[0], place=place)
     if (size := offsets.shape[0] - int(closed)) < 0:
         raise ValueError("offsets must not be empty with include_last_offset")
     return Bags(ids if size else ids[:0], offsets.contiguous(), size, place=place)
-
-
-def _check_indices(name: str, place: str, value: Any, table: Tensor) -> None:
-    if not (isinstance(value, Tensor) and value.dtype in checks.INDEX_DTYPES and value.device == table.device):
-        name += place
-        checks.same_device(name, checks.indices(name, value), f"weights{place}" if place else "weight", table)
 
 
 def judge(tables: Sequence[Tensor], batches: Sequence[Bags]) -> Tensor:

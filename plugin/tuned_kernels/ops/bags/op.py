@@ -36,7 +36,7 @@ def embedding_bag(
     options: Any = (mode, padding_idx, include_last_offset)
     operands = (ids, weight, offsets, per_sample_weights)
     # The type keeps an invalid padding_idx of 4.0 apart from a valid 4.
-    if (pooled := _serve((options, False, type(padding_idx)), *operands)) is not None:
+    if (pooled := _serve((options, False, type(padding_idx)), *operands)) is not None:  # type: ignore[arg-type]
         return pooled  # type: ignore[no-any-return]
     if checks.tensor("ids", ids).is_nested:
         return F.embedding_bag(ids, weight, mode=mode, per_sample_weights=per_sample_weights, padding_idx=padding_idx)

@@ -6,7 +6,7 @@ They show only in private names of torch's. `tests/ops/test_refusals.py` fails w
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -87,7 +87,7 @@ def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
             "EmbeddingTables with a fused optimizer cannot run under FSDP, DataParallel or a parametrization: "
             f"backward would update a temporary copy of the tables. Keep the layer out of the wrapper, {_INSTEAD}."
         )
-    if _under_ddp((*tables, *layer.buffers())):
+    if _under_ddp(tables, layer):
         raise RuntimeError(
             "EmbeddingTables with a fused optimizer cannot run replicated under DistributedDataParallel (DDP): "
             "each rank would update its own copy before any gradient is averaged, and the copies would drift apart. "
@@ -102,19 +102,19 @@ def refuse_copies(layer: torch.nn.Module, tables: Sequence[Tensor]) -> None:
     _ = _scalers.found  # the loss is scaled after this, which shows a scaler that `gc.freeze` has hidden
 
 
-def _under_ddp(tensors: Sequence[Tensor]) -> bool:
+def _under_ddp(tables: Sequence[Tensor], layer: torch.nn.Module) -> bool:
     running = DistributedDataParallel._active_ddp_module  # which `gc.freeze` cannot have hidden
     return (
-        any(hasattr(tensor, "main_grad") for tensor in tensors)  # the mark of Megatron's wrapper
-        or (running is not None and _replicates(running, tensors))
-        or _wrappers.any(lambda wrapper: _replicates(wrapper, tensors))
+        any(hasattr(tensor, "main_grad") for tensor in tables)  # the mark of Megatron's wrapper
+        or (running is not None and _replicates(running, tables, layer))
+        or _wrappers.any(lambda wrapper: _replicates(wrapper, tables, layer))
     )
 
 
-def _replicates(wrapper: Any, tensors: Iterable[Tensor]) -> bool:
+def _replicates(wrapper: Any, tables: Sequence[Tensor], layer: torch.nn.Module) -> bool:
     if wrapper not in _replicated:
         if not hasattr(wrapper, "reducer"):  # it is being built, or could not be
             return False
         held = (*wrapper.module.named_parameters(), *wrapper.module.named_buffers())
         _replicated[wrapper] = {tensor for name, tensor in held if name not in wrapper.parameters_to_ignore}
-    return not _replicated[wrapper].isdisjoint(tensors)
+    return not _replicated[wrapper].isdisjoint((*tables, *layer.buffers()))

@@ -11,7 +11,7 @@ from tuned_kernels.dispatch import fallback
 from tuned_kernels.dispatch.site import Bound, CallSite
 from tuned_kernels.ops.bags import groups, inputs, reference, refusals
 from tuned_kernels.ops.bags.call import with_gradients
-from tuned_kernels.ops.bags.fused_update import with_update
+from tuned_kernels.ops.bags.fused_update import UpdatedBags
 from tuned_kernels.ops.bags.groups import Group
 from tuned_kernels.runtime import torch_internals
 from tuned_kernels.state import current
@@ -41,11 +41,11 @@ def pool_tables(layer: Any, ids: Any, offsets: Any) -> Any:
     )
     if (pooled := _serve((layer.mode, trained, owner, rows), *tables, *ids, *offsets)) is not None:
         return pooled
-    batches = inputs.read_tables(*tables, *ids, *offsets)
+    batches = inputs.read_tables((*tables, *ids, *offsets))
     if not fused:
         return reference.checked_pool(tables, batches, layer.mode)
     return [
-        with_update(layer, Group(_OP, [index], layer.mode), [tables[index]], [bags])[0]
+        UpdatedBags.apply(layer, Group(_OP, [index], layer.mode), [bags], tables[index])[0]
         for index, bags in enumerate(batches)
     ]
 
@@ -53,19 +53,19 @@ def pool_tables(layer: Any, ids: Any, offsets: Any) -> Any:
 def _bind(constants: Any, *operands: Any) -> Bound:
     """The operands are all the tables, then all their ids, then all their offsets."""
     mode, trained, owner, rows = constants
-    ids_dtype = inputs.read_tables(*operands)[0].ids.dtype
+    ids_dtype = inputs.read_tables(operands)[0].ids.dtype
     update: Any = owner().optimizer if owner else "gradient" if trained else None
     split = groups.split(_OP, operands[: len(rows)], [dense for _, dense in rows], ids_dtype, mode, update)
 
     def call(*operands: Any) -> list[Tensor]:
-        all_batches, reasons = inputs.read_tables(*operands), []
+        all_batches, reasons = inputs.read_tables(operands, guarded=True), []
         pooled: dict[int, Tensor] = {}
         for group in split:
             tables, batches = [operands[i] for i in group.members], [all_batches[i] for i in group.members]
             reasons.append(reason := group.fallback_reason(tables, batches))
             served = group._replace(forward=None, backward=None) if reason else group
             if owner:
-                outputs = with_update(owner(), served, tables, batches)
+                outputs = UpdatedBags.apply(owner(), served, batches, *tables)
             elif group.reason:
                 outputs = reference.checked_pool(tables, batches, mode)
             else:

@@ -25,7 +25,6 @@ class TableRunsSpec:
     tiles: tuple[RunSumSpec, ...]
     grad: tl.dtype
     table: tl.dtype
-    pdl: bool
 
 
 class RunsRecord(NamedTuple):
@@ -82,9 +81,9 @@ def sum_table_runs(
     records: tl.tensor, rates: tl.tensor, seed: tl.tensor, record_count: tl.int64, spec: tl.constexpr
 ) -> None:
     """`sum_tile` over the entries of many tables, each in the tile that suits its width. `rates` holds lr and eps."""
-    admit_next(spec.pdl)
-    await_previous(spec.pdl)
-    first: tl.constexpr = spec.tiles[0]
+    first: tl.constexpr = spec.tiles[0]  # the tiles differ only in their shapes
+    admit_next(first.pdl)
+    await_previous(first.pdl)
     lr = tl.load(rates) if first.descend else 0.0
     eps = tl.load(rates + 1) if first.adaptive else 0.0
     salt = scramble(tl.load(seed).to(tl.uint32)) if first.stochastic else 0

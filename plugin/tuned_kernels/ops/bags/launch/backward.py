@@ -55,7 +55,7 @@ class BagBackward:
 
         def summing(grad: str, chunk: int, scaled: bool, launch_pdl: bool) -> Variant:
             tiles = tuple(tile(width, chunk, scaled) for width in key.widths)
-            spec = TableRunsSpec(tiles, getattr(tl, grad), getattr(tl, key.table), pdl)
+            spec = TableRunsSpec(tiles, getattr(tl, grad), getattr(tl, key.table))
             return Variant(sum_table_runs, (words, floats, words), spec, config.warps, launch_pdl)
 
         words, ints, floats = (pointer(dtype, 1) for dtype in ("int64", "int32", "float32"))

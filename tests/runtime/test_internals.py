@@ -1,14 +1,17 @@
 """Private names of torch and Triton: each test fails if one has moved, or means something else."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from helpers import DEVICE, randn
+from helpers import DEVICE, h100, randn
 from tuned_kernels import ops
-from tuned_kernels.runtime import modes, torch_internals, triton_internals
+from tuned_kernels.ops.norms.keys import Norm, NormForwardKey
+from tuned_kernels.runtime import build, modes, torch_internals, triton_internals
+from tuned_kernels.tuning import families
 
 
 def test_interception_is_seen_only_under_a_transform_or_a_trace():
@@ -95,3 +98,13 @@ def test_a_flat_buffer_is_what_torch_empty_gives():
     assert callable(torch._C._dynamo.guards._empty_strided_cuda)
     with pytest.raises(torch.OutOfMemoryError if buffer.is_cuda else RuntimeError):
         allocate((2**50,), (1,), torch.float32)
+
+
+def test_a_direct_launch_passes_addresses_and_then_scalars(monkeypatch):
+    key = NormForwardKey(Norm("rms", 8, "float32", "float32"))
+    (variant,), run, x = families.variants(key, families.candidates(key, h100())[0], h100()), mock.Mock(), torch.ones(8)
+    monkeypatch.setattr(triton_internals, "direct_launch", lambda compiled: (run, ("function", "metadata")))
+    monkeypatch.setattr(torch_internals, "cuda_accessors", lambda: (None, "stream of {}".format))
+    build._direct(None, variant, h100())(3, 2, (x, *[None] * 6), "x's layout", "other's", 1, 0.5)
+    arguments = (x.data_ptr(), *[0] * 6, "x's layout", "other's", 1, 0.5, None)
+    run.assert_called_once_with(3, 2, 1, "stream of 0", "function", "metadata", *arguments)

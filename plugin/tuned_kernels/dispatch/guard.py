@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,12 +31,17 @@ def guard_for(operands: Sequence[Tensor | None], fixed_dims: Sequence[int]) -> G
         check = functools.partial(_under_autocast, check, kind, torch.get_autocast_dtype(kind))
     if len(present) == len(operands):
         return check
-    given_here = [each is not None for each in operands]
+    pick, pick_absent = (
+        _picker(list(present)),
+        _picker([place for place in range(len(operands)) if place not in present]),
+    )
+    nones = pick_absent(tuple(operands))
+    return lambda *given: check(*pick(given)) and pick_absent(given) == nones
 
-    def guard(*given: Tensor | None) -> bool:
-        return [each is not None for each in given] == given_here and check(*itertools.compress(given, given_here))
 
-    return guard
+def _picker(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """`itemgetter` gives a tuple only for several places, or for a slice."""
+    return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1))
 
 
 def _each(checks: Sequence[Guard], *tensors: Tensor) -> bool:

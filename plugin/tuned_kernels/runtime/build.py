@@ -6,7 +6,7 @@ each compile again. Here a `Variant` says all that the compiler may assume, and 
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import triton
@@ -80,7 +80,8 @@ def build(variant: Variant, device: Device) -> Launch:
         compiled = compile_variant(variant, device)
         with torch.cuda.device(device.place):
             triton_internals.load(compiled)
-        _launches[variant, device] = (_direct if launch_route(device) == "direct" else _public)(compiled, device)
+        is_direct = launch_route(device) == "direct"
+        _launches[variant, device] = _direct(compiled, variant, device) if is_direct else _public(compiled)
     return _launches[variant, device]
 
 
@@ -94,19 +95,26 @@ def launch_route(device: Device) -> str:
     return "direct"
 
 
-def _direct(compiled: Any, device: Device) -> Launch:
+def _direct(compiled: Any, variant: Variant, device: Device) -> Launch:
+    """The launch is written out for its arguments, as Inductor's are. A loop over them doubles its Python's time."""
     run, fixed = triton_internals.direct_launch(compiled)
-    index = device.place.index
-    _, current_stream = torch_internals.cuda_accessors()
+    names = {f"fixed_{place}": each for place, each in enumerate(fixed)}
+    arguments = list(triton_internals.annotations(variant.kernel))[:-1]  # less `spec`
+    pointers, scalars = (
+        [f"_{name}" for name in part]
+        for part in (arguments[: len(variant.pointers)], arguments[len(variant.pointers) :])
+    )
+    addresses = [f"0 if {name} is None else {name}.data_ptr()" for name in pointers]
+    source = f"""
+def launch({", ".join(["grid_x", "grid_y", "tensors", *scalars])}):
+    {", ".join(pointers)}, = tensors
+    run(grid_x, grid_y, 1, stream({device.place.index}), {", ".join([*names, *addresses, *scalars])}, None)
+"""
+    exec(source, namespace := {**names, "run": run, "stream": torch_internals.cuda_accessors()[1]})
+    return cast(Launch, namespace["launch"])
 
-    def launch(grid_x: int, grid_y: int, tensors: Sequence[torch.Tensor | None], *scalars: Any) -> None:
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        run(grid_x, grid_y, 1, current_stream(index), *fixed, *addresses, *scalars, None)
 
-    return launch
-
-
-def _public(compiled: Any, _: Device) -> Launch:
+def _public(compiled: Any) -> Launch:
     def launch(grid_x: int, grid_y: int, tensors: Sequence[torch.Tensor | None], *scalars: Any) -> None:
         compiled[grid_x, grid_y, 1](*tensors, *scalars, None)
 

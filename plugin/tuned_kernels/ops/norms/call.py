@@ -28,7 +28,7 @@ _FEWEST_ELEMENTS = 6 * 2**20
 _WIDEST_HEAD = 256
 _FEWEST_TOKENS = 6144
 
-_rms_norm, _layer_norm = torch_internals.operator("rms_norm"), torch_internals.operator("layer_norm")
+_rms_norm, _fused_rms_norm, _layer_norm = map(torch_internals.operator, ("rms_norm", "_fused_rms_norm", "layer_norm"))
 
 
 def bind(
@@ -64,11 +64,13 @@ def bind(
         slot = state.tuner.slot(NormBackwardKey(norm, weight_grad=needs[1], bias_grad=needs[2]), where)
         backward = BoundBackward(op, slot, _saved_and_upstream(norm))
     kernel, kernels = _apply if backward else _infer, (op, forward, backward, eps)
+    is_short = bias is None and other is None  # autograd takes time for each argument
 
     limit = state.limit("norm elements", _FEWEST_ELEMENTS, where) if _has_fused_operator(formula, norm, x) else 0
     limit_of_heads = 2 * limit if norm.width <= _WIDEST_HEAD else 0
     fewest_tokens = state.limit("norm tokens", _FEWEST_TOKENS, where)
     calls, small, centered = state.journal.calls, (op, fallback.SMALL), norm.kind == "layer"
+    is_fused = x.is_cuda and not centered  # so `rms_norm` would only pass the call on, which takes a microsecond
 
     def call(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, other: Tensor | None = None) -> Any:
         if not (elements := x.numel()):
@@ -80,8 +82,10 @@ def bind(
             return y.permute([order.index(axis) for axis in range(x.ndim)])
         if elements < limit or (elements < limit_of_heads and math.prod(x.shape[:-2]) < fewest_tokens):
             calls[small] += 1
+            if is_fused and x.is_contiguous():
+                return _fused_rms_norm(x, shape, weight, eps)[0]
             return _layer_norm(x, shape, weight, bias, eps) if centered else _rms_norm(x, shape, weight, eps)
-        return kernel(kernels, x, weight, bias, other)
+        return kernel(kernels, x, weight) if is_short else kernel(kernels, x, weight, bias, other)
 
     return call
 
@@ -157,7 +161,7 @@ def _saved_and_upstream(norm: Norm) -> list[tuple[torch.dtype | None, int | None
 _Kernels = tuple[str, Slot, BoundBackward | None, float]  # the op's name, its two directions, and eps
 
 
-def _infer(kernels: _Kernels, x: Tensor, weight: Any, bias: Any, other: Any) -> Any:
+def _infer(kernels: _Kernels, x: Tensor, weight: Any, bias: Any = None, other: Any = None) -> Any:
     op, forward, _, eps = kernels
     y, total, _ = forward.runner(op)(x, weight, bias, other, eps)
     return y if total is None else (y, total)
@@ -165,7 +169,7 @@ def _infer(kernels: _Kernels, x: Tensor, weight: Any, bias: Any, other: Any) -> 
 
 class TunedNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: _Kernels, x: Tensor, weight: Any, bias: Any, other: Any) -> Any:
+    def forward(ctx: Any, kernels: _Kernels, x: Tensor, weight: Any, bias: Any = None, other: Any = None) -> Any:
         op, forward, _, eps = ctx.kernels = kernels
         y, total, moments = forward.runner(op)(x, weight, bias, other, eps)
         ctx.set_materialize_grads(False)

@@ -28,7 +28,8 @@ from tuned_kernels.tuning.families import Platform
 from tuned_kernels.tuning.foreign_choices import ForeignChoice, ForeignKernel
 from tuned_kernels.tuning.freeze import protocol as freezing
 from tuned_kernels.tuning.freeze import ranks
-from tuned_kernels.tuning.freeze.exchange import Choice, Outcome, Post
+from tuned_kernels.tuning.freeze.exchange import Outcome, Post
+from tuned_kernels.tuning.table import Entry
 from tuned_kernels.tuning.tuner import Tuner
 
 OWN_KEYS, FOREIGN_KEYS = 16, 32
@@ -56,8 +57,8 @@ class Metered:
 
 class Rank(ranks.Membership):
     def __init__(self, rank: int, world_size: int, store: dist.Store) -> None:
-        super().__init__(ranks.Position(rank, world_size), store)
-        self.take_seat()
+        self._position, self.store = ranks.Position(rank, world_size), store
+        self.register(dist.PrefixStore("tuned_kernels", store))
         self.post = post_of(rank)
 
     def next_freeze(self) -> Any:
@@ -87,7 +88,7 @@ def post_of(rank: int) -> Post:
         )
         for each in range(FOREIGN_KEYS)
     ]
-    return Post([Choice(PLATFORM, key, config) for key in keys], {}, foreign)
+    return Post([Entry(PLATFORM, key, config) for key in keys], {}, foreign)
 
 
 def other_ranks(world_size: int, port: int) -> tuple[set[bytes], int]:

@@ -301,6 +301,6 @@ def test_a_kernel_with_very_many_keys_crowds_out_neither_another_kernel_nor_rank
     busy, quiet = (foreign_choices.ForeignKernel(name * 5000, Platform("", "", "")) for name in "bq")
     posts = [exchange.Post([], {}, [foreign_choices.ForeignChoice(busy, (rank,), "")]) for rank in range(1024)]
     posts[-1].foreign.append(foreign_choices.ForeignChoice(quiet, (), ""))
-    outcome = decision.decide(current(), posts, 0)
+    outcome = decision.decide(current().tuner, posts, 0)
     assert {*posts[0].foreign, posts[-1].foreign[-1]} < set(outcome.foreign)
     assert "do not fit" in outcome.warnings[0]

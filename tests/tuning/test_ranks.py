@@ -281,7 +281,8 @@ def test_ranks_that_differ_hold_one_table_and_the_warning_names_them(difference,
     reports = run_ranks(freeze_with_a_difference, 3, difference)
     assert [place for report in reports for place in report["places"]] == places
     assert len({report["table_digest"] for report in reports}) == 1
-    expected = [] if difference == "deterministic" else [f"the {difference} differs on rank 2"]
+    trait = "kernel source of the norms" if difference == "kernel source" else difference
+    expected = [] if difference == "deterministic" else [f"the {trait} differs on rank 2"]
     assert all([each.partition(":")[0] for each in report["warnings"]] == expected for report in reports)
 
 

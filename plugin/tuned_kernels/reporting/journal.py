@@ -26,7 +26,7 @@ class Journal:
     warnings: list[str] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
-        """Once for each message. It is logged, since scripts filter `warnings` out, or make them fatal."""
+        """Log each message once. It is no Python warning, since scripts filter those out, or make them fatal."""
         if message not in self.warnings:
             self.warnings.append(message)
             if not self.strict:
@@ -43,6 +43,6 @@ def log(level: int, message: str) -> None:
 
 
 def summarize(error: BaseException) -> str:
-    """One line of an error, some of which run to pages."""
+    """Return one line of an error, since some run to pages."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

@@ -41,10 +41,15 @@ class Device:
 
 
 def backend() -> str:
-    """What runs the kernels in this process."""
+    """Name what runs the kernels in this process."""
     if INTERPRETED:
         return "interpreter"
     return "cuda" if torch.cuda.is_available() else "torch"
+
+
+def is_capturing() -> bool:
+    """Say whether this thread's stream is being captured in a CUDA graph, where nothing may be timed."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def has_kernels(place: torch.device) -> bool:
@@ -52,14 +57,14 @@ def has_kernels(place: torch.device) -> bool:
 
 
 def current() -> Device | None:
-    """Where this process would run kernels, if anywhere."""
+    """Return the device on which this process would run kernels, if there is one."""
     if backend() == "torch":
         return None
     return describe(torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device()))
 
 
 def current_name() -> str:
-    """Also of an accelerator that runs only other libraries' Triton kernels."""
+    """Name the current device, even an accelerator that runs only other libraries' Triton kernels."""
     if device := current():
         return device.name
     module = torch.get_device_module()

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -38,7 +38,7 @@ def annotations(kernel: Any) -> dict[str, Any]:
 
 
 def compiled_variant(source: Any) -> tuple[str, dict[str, str]]:
-    """The kernel that a compilation listener is told of, and all that is compiled in of each argument."""
+    """Name the kernel that a compilation listener is told of, and all that is compiled in of each argument."""
     if not isinstance(source, triton.compiler.ASTSource):
         return "", {}
     variant = {name: str(source.signature.get(name)) for name in source.fn.arg_names}
@@ -49,7 +49,7 @@ def compiled_variant(source: Any) -> tuple[str, dict[str, str]]:
 
 
 def autotuned_source(autotuner: Any) -> tuple[str, bytes, list[str]]:
-    """The kernel's name, its code, and the arguments in its key."""
+    """Return the kernel's name, its code, and the arguments in its key."""
     function = autotuner.base_fn
     return f"{function.__module__}.{function.__qualname__}", function.__code__.co_code, list(autotuner.keys)
 
@@ -58,14 +58,14 @@ def has_launched(autotuner: Any) -> bool:
     return hasattr(autotuner, "best_config")
 
 
-def allowed_configs(autotuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """What the kernel's own pruning leaves for this call."""
+def allowed_configs(autotuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Return the configs that the kernel's own pruning leaves for this call."""
     twin = copy.copy(autotuner)  # another thread's launch would clear the arguments
     twin.nargs = dict(zip(twin.arg_names, args, strict=False))
     return list(twin.prune_configs(kwargs))
 
 
-def reset_outputs(autotuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], config: Any) -> None:
+def reset_outputs(autotuner: Any, args: Sequence[Any], kwargs: dict[str, Any], config: Any) -> None:
     """Do what `reset_to_zero` does before a key's first launch, and only then."""
     named = dict(zip(autotuner.arg_names, args, strict=False))
     autotuner.pre_hook(named | kwargs | config.all_kwargs(), reset_only=True)
@@ -89,7 +89,7 @@ def has_direct_launch() -> bool:
 
 
 def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """A loaded kernel's launcher, and what it takes between the stream and the kernel's own arguments."""
+    """Return a loaded kernel's launcher, and what it takes between the stream and the kernel's own arguments."""
     run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)  # and no launch hooks
     if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
         # The C function itself, as the Python around it only allocates scratch memory.

@@ -31,7 +31,7 @@ Choices = dict[ForeignKernel, dict[ForeignKey, str]]
 
 
 def grouped(choices: Iterable[ForeignChoice]) -> Choices:
-    """The first choice for each key."""
+    """Group the choices by kernel, keeping the first for each key."""
     groups: Choices = {}
     for each in choices:
         groups.setdefault(each.kernel, {}).setdefault(each.key, each.config)
@@ -45,7 +45,7 @@ def listed(choices: Choices) -> list[ForeignChoice]:
 
 
 def as_text(value: Any) -> str:
-    """The same in every process."""
+    """Write a value in a way that is the same in every process."""
     return _ADDRESS.sub("", str(value))
 
 
@@ -66,12 +66,12 @@ def _as_scalar(value: Any) -> bool | int | float | str | None:
 
 
 def nearest_first(key: ForeignKey, known: Mapping[ForeignKey, str]) -> list[str]:
-    """The known keys' configs, in an order that owes nothing to the order in which the keys were met."""
+    """List the known keys' configs, in an order that owes nothing to the order in which the keys were met."""
     return [known[other] for other in sorted(known, key=lambda other: (*_distance(key, other), repr(other)))]
 
 
 def _distance(key: ForeignKey, other: ForeignKey) -> tuple[int, float]:
-    """How many dtypes and flags differ; then how far the numbers are apart, as ratios."""
+    """Count the dtypes and flags that differ, and measure how far the numbers are apart, as ratios."""
     unlike, apart = 0, 0.0
     for a, b in itertools.zip_longest(key, other, fillvalue=...):
         if _is_number(a) and _is_number(b):

@@ -19,9 +19,9 @@ class NoCandidateError(RuntimeError):
 
 
 def tune(key: Key, device: Device, deadline: float) -> Config | None:
-    """The best config, or None if the monotonic clock passes `deadline` before the candidates are compiled.
+    """Return the best config, or None if the monotonic clock passes `deadline` before the candidates are compiled.
 
-    Raises `torch.OutOfMemoryError` if there was no room to judge the default, which may then stay.
+    It raises `torch.OutOfMemoryError` if there was no room to judge the default, which may then stay.
     """
     if time.monotonic() >= deadline:
         return None
@@ -41,7 +41,7 @@ def tune(key: Key, device: Device, deadline: float) -> Config | None:
 def _working(
     key: Key, configs: list[Config], device: Device, trial: Trial, is_right: Callable[[Run], bool]
 ) -> dict[Config, Run]:
-    """The `run` of each config that builds, gives the reference's result, and fits in memory when it is timed."""
+    """Return the `run` of each config that builds, gives the reference's result, and fits in memory when timed."""
     working = {}
     problem, default_lacked_memory = "its result is wrong", False
     for config in configs:

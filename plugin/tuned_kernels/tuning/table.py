@@ -53,7 +53,7 @@ class _File(_Header):
 
 
 def location(settings: Settings) -> Path | None:
-    """None if no file is wanted, or the default one has no place."""
+    """Return the table's path, or None if no file is wanted or the default one has no place."""
     if settings.table is not None:
         return None if settings.table == NO_FILE else Path(settings.table)
     try:
@@ -63,7 +63,7 @@ def location(settings: Settings) -> Path | None:
 
 
 def read(path: Path, device: Device | None) -> Table:
-    """Of our own keys, those that were tuned on this kind of device, with this Triton and these kernels."""
+    """Read the file. Of our own keys, keep those tuned on this kind of device, with this Triton and these kernels."""
     keys = [tunable.key for family in families.registered() for tunable in family.tunables]
     here = [msgspec.to_builtins(families.platform(key, device)) for key in keys] if device else []
     found = Table()

@@ -16,7 +16,7 @@ _HOLD_CYCLES = 2_000_000  # about a millisecond, in which the host queues the ru
 
 
 def measure(run: Callable[[], None], device: Device) -> float:
-    """Seconds of the device's time for one run."""
+    """Return the seconds that the device spends on one run."""
     if device.interpreted:
         began = time.perf_counter()
         run()
@@ -33,7 +33,7 @@ def measure(run: Callable[[], None], device: Device) -> float:
 
 
 def fastest(runs: Sequence[Callable[[], None]], device: Device) -> int:
-    """The index of the fastest run, or 0 unless another is clearly faster than the first.
+    """Return the index of the fastest run, or 0 unless another is clearly faster than the first.
 
     Each round times every run, and a time counts as a share of its round's: a card that slows as it warms
     then slows all alike. Within a round it still favours the early runs, so rounds go there and back, and the

@@ -1,6 +1,7 @@
 """The keys that this process has met, and the config and launcher of each."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ class Slot:
 
     def __init__(self, tuner: "Tuner", key: Key, device: Device, config: Config | None) -> None:
         self.key, self.device, self.reference = key, device, families.reference(key)
+        self.platform = families.platform(type(key), device)
         self._tuner, self._calls = tuner, tuner.journal.calls
         self._index = device.place.index
         self._current_index = (
@@ -37,7 +39,7 @@ class Slot:
         self.run: Run | None = None if config else self.reference
 
     def runner(self, op: str, counted: bool = True) -> Run:
-        """The kernel's `run` or, if it cannot be built, the reference. The report always counts a fallback."""
+        """Return the kernel's `run` or, if it cannot be built, the reference. The report always counts a fallback."""
         run = self.run or self._tuner.build(self)
         if run is self.reference:
             self._calls[op, UNBUILT] += 1
@@ -59,19 +61,20 @@ class Tuner:
         self.choices: dict[tuple[Platform, Key], Config | None] = {}  # what the ranks agreed; other keys take defaults
         self.frozen = False
         self.deterministic = False  # a framework has a deterministic mode of its own, and it is on
-        self._named_tables: dict[tuple[Path | None, Device], dict[Key, Config]] = {}
+        # What a file held for a device when this rank first needed it.
+        self.table_at_start = functools.cache(lambda path, device: self.read_table(path, device) or table.Table())
         self._lock = threading.RLock()
 
     def is_deterministic(self) -> bool:
-        """Whether nothing may be timed, since a timing differs from run to run."""
+        """Say whether nothing may be timed, since a timing differs from run to run."""
         return self.deterministic or torch.are_deterministic_algorithms_enabled()
 
     def slot(self, key: Key, device: Device) -> Slot:
         """Meet a key. This looks a config up, and neither tunes nor compiles."""
         with self._lock:
             if (key, device) not in self.slots:
-                self.slots[key, device] = Slot(self, key, device, self.config_for(key, device))
-                self.journal.misses += self.frozen and (families.platform(type(key), device), key) not in self.choices
+                slot = self.slots[key, device] = Slot(self, key, device, self.config_for(key, device))
+                self.journal.misses += self.frozen and (slot.platform, key) not in self.choices
             return self.slots[key, device]
 
     def config_for(self, key: Key, device: Device) -> Config | None:
@@ -81,14 +84,11 @@ class Tuner:
         )
 
     def named_table(self, device: Device) -> dict[Key, Config]:
-        """What a table that the user named held when this rank first needed it."""
-        path = table.location(self.settings) if self.settings.table else None
-        if (path, device) not in self._named_tables:
-            self._named_tables[path, device] = (self.read_table(path, device) or table.Table()).configs
-        return self._named_tables[path, device]
+        """Return the configs of the table that the user has named, which are in force from the first step."""
+        return self.table_at_start(table.location(self.settings) if self.settings.table else None, device).configs
 
     def read_table(self, path: Path | None, device: Device | None) -> table.Table | None:
-        """None if there is a file that cannot be used."""
+        """Read the file as it is now. If it cannot be used, warn and return None."""
         try:
             return table.read(path, device) if path else table.Table()
         except table.TableError as error:
@@ -119,12 +119,11 @@ class Tuner:
     def adopt(self, choices: Mapping[tuple[Platform, Key], Config | None]) -> None:
         """Switch to these configs, and compile them all, since a key that another rank has met may come here later."""
         self.choices = dict(choices)
-        for device in self.devices():
-            for platform, key in choices:
-                if platform == families.platform(type(key), device):
-                    self.slot(key, device)
-        for (key, device), slot in list(self.slots.items()):
-            config = choices.get((families.platform(type(key), device), key), families.candidates(key, device)[0])
+        for device, (platform, key) in itertools.product(self.devices(), choices):
+            if platform == families.platform(type(key), device):
+                self.slot(key, device)
+        for slot in list(self.slots.values()):
+            config = choices.get((slot.platform, slot.key), families.candidates(slot.key, slot.device)[0])
             if slot.config is not None and slot.config != config:
                 slot.use(config)
         self.build_all()

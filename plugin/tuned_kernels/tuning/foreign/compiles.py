@@ -4,56 +4,47 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-import triton
+from triton import knobs
 
 from tuned_kernels.runtime import build, triton_internals
 from tuned_kernels.tuning.tuner import Tuner
 
 _REMEMBERED = 256  # variants of one kernel
-_NO_ARGUMENT = "(a launch option)"
 
 
-class _Listener:
-    """Triton has one slot for a listener, so this one calls the one that it displaced."""
+class CompileCounter:
+    """Triton has room for one compilation listener, so ours calls the one that it has displaced."""
 
-    def __init__(self, tuner: Callable[[], Tuner], previous: Callable[..., None] | None) -> None:
-        self.tuner, self.previous = tuner, previous
+    def __init__(self, tuner: Callable[[], Tuner]) -> None:
+        self._tuner = tuner
+        self._variants: defaultdict[str, deque[dict[str, str]]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self._listener: Any = None
+        self._displaced: Any = None
 
-    def __call__(self, *, src: Any, **details: Any) -> None:
-        if self is _listener:
-            _note(self.tuner(), src)
-        if self.previous:
-            self.previous(src=src, **details)
+    def listen(self) -> None:
+        """Call this again at the freeze, since the script may have set a listener of its own by then."""
+        displaced = knobs.compilation.listener
 
+        def listener(*, src: Any, **details: Any) -> None:
+            # The tuner counts our own kernels, which stays right when a script displaces the listener.
+            if listener is self._listener and not isinstance(src, build.Source):
+                self._count(self._tuner(), *triton_internals.compiled_variant(src))
+            if displaced:
+                displaced(src=src, **details)
 
-_listener: _Listener | None = None
-_variants: defaultdict[str, deque[dict[str, str]]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        if displaced is None or displaced is not self._listener:
+            knobs.compilation.listener, self._listener, self._displaced = listener, listener, displaced
 
+    def stop_listening(self) -> None:
+        if self._listener and knobs.compilation.listener is self._listener:
+            knobs.compilation.listener = self._displaced
+        self._listener = None
+        self._variants.clear()
 
-def listen(tuner: Callable[[], Tuner]) -> None:
-    """Again at the freeze, since the script may have taken the slot."""
-    global _listener
-    if _listener is None or triton.knobs.compilation.listener is not _listener:
-        triton.knobs.compilation.listener = _listener = _Listener(tuner, triton.knobs.compilation.listener)
-
-
-def stop_listening() -> None:
-    global _listener
-    if _listener is not None and triton.knobs.compilation.listener is _listener:
-        triton.knobs.compilation.listener = _listener.previous
-    _listener = None
-    _variants.clear()
-
-
-def _note(tuner: Tuner, source: Any) -> None:
-    name, variant = triton_internals.compiled_variant(source)
-    if isinstance(source, build.Source):
-        return  # the tuner counts our own, which stays right when a script takes the slot
-    tuner.journal.compiles_after_freeze += tuner.frozen
-    if not name or name.startswith("torch._inductor."):
-        return
-    if tuner.frozen and (earlier := list(_variants[name])):
-        differences = [[each for each in variant if variant[each] != other.get(each)] for other in earlier]
-        cause = min(differences, key=len)
-        tuner.journal.recompiles[name, ", ".join(cause) or _NO_ARGUMENT] += 1
-    _variants[name].append(variant)
+    def _count(self, tuner: Tuner, name: str, variant: dict[str, str]) -> None:
+        tuner.journal.compiles_after_freeze += tuner.frozen
+        if name and not name.startswith("torch._inductor."):
+            if tuner.frozen and (earlier := list(self._variants[name])):
+                cause = min(([each for each in variant if variant[each] != old.get(each)] for old in earlier), key=len)
+                tuner.journal.recompiles[name, ", ".join(cause) or "(a launch option)"] += 1
+            self._variants[name].append(variant)

@@ -1,6 +1,8 @@
 """What this process knows of the tunings of other libraries' kernels."""
 
-from pathlib import Path
+import threading
+import weakref
+from typing import Any
 
 from tuned_kernels.runtime import device as devices
 from tuned_kernels.tuning import foreign_choices, table
@@ -11,19 +13,19 @@ class ForeignTunings:
     def __init__(self, tuner: Tuner) -> None:
         self.tuner = tuner
         self.choices: foreign_choices.Choices = {}  # this rank's own in the warm-up, and then the job's
-        self.agreed: object = None  # a new object at each freeze
+        self.frozen = False
+        self.epoch = object()  # a new one at each freeze, by which an autotuner's cache knows that it is out of date
         self.spent_s = 0.0
-        self._saved: dict[Path | None, foreign_choices.Choices] = {}
+        self.autotuners: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # those with our cache
+        self.lock = threading.Lock()  # never held during a launch, where fla takes a lock of its own
 
-    def saved(self) -> foreign_choices.Choices:
+    def saved(self, kernel: foreign_choices.ForeignKernel, key: foreign_choices.ForeignKey) -> str | None:
         """These kernels tune in the warm-up, so each rank reads the default table too, unless runs must repeat."""
         tuner = self.tuner
         path = table.location(tuner.settings) if tuner.settings.table or not tuner.is_deterministic() else None
-        if path not in self._saved:
-            saved = tuner.read_table(path, devices.current()) or table.Table()
-            self._saved[path] = foreign_choices.grouped(saved.foreign)
-        return self._saved[path]
+        saved = tuner.table_at_start(path, devices.current()).foreign
+        return next((each.config for each in saved if each.key == key and each.kernel == kernel), None)
 
     def adopt(self, choices: list[foreign_choices.ForeignChoice]) -> None:
         self.choices = {kernel: {} for kernel in list(self.choices)} | foreign_choices.grouped(choices)
-        self.agreed = object()
+        self.frozen, self.epoch = True, object()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tuned_kernels.reporting.journal import summarize
+from tuned_kernels.reporting.ranks import name_ranks
 from tuned_kernels.runtime import device as devices
 from tuned_kernels.runtime.device import Device
 from tuned_kernels.tuning import families, foreign_choices, search, table
@@ -16,7 +17,7 @@ from tuned_kernels.tuning.tuner import Tuner
 
 
 def merge(choices: Iterable[Entry]) -> list[Entry]:
-    """The first choice for each key; but a key that some rank cannot run goes to PyTorch on all."""
+    """Keep the first choice for each key; but a key that some rank cannot run goes to PyTorch on all."""
     merged: dict[tuple[Platform, Key], Entry] = {}
     for choice in choices:
         if choice.config is None or (choice.platform, choice.key) not in merged:
@@ -30,7 +31,8 @@ def decide(tuner: Tuner, posts: list[Post | None], budget_s: float) -> Outcome:
     choices = merge([*earlier, *(choice for post in present for choice in post.choices)])
     warnings = _disagreements(posts)
     foreign = _merge_foreign(present, warnings)
-    device = _tuning_device(tuner) if choices or foreign else None
+    # Rank 0 may hold no swapped layer, and still tunes for the others.
+    device = (next(iter(tuner.devices()), None) or devices.current()) if choices or foreign else None
     here = [each for each in choices if device and each.platform == families.platform(type(each.key), device)]
     keys = [each.key for each in here if each.config and (each.platform, each.key) not in tuner.choices]
     if any(post.deterministic for post in present):
@@ -47,15 +49,14 @@ def decide(tuner: Tuner, posts: list[Post | None], budget_s: float) -> Outcome:
             _save(tuner, path, device, tuned, sorted(set(foreign) - set(saved.foreign), key=repr))
         found |= tuned
     decided = {each: Entry(each.platform, each.key, found[each.key]) for each in here if each.key in found}
-    choices = [decided.get(each, each) for each in choices]
     unable = [rank for rank, post in enumerate(posts) if post and any(each.config is None for each in post.choices)]
     if unable and unable[0] != 0:  # each of them has warned in its own log
-        tuner.journal.warn(f"{_name_ranks(unable)} cannot build a kernel, so PyTorch takes its calls on every rank")
-    return Outcome(choices, foreign, warnings)
+        tuner.journal.warn(f"{name_ranks(unable)} cannot build a kernel, so PyTorch takes its calls on every rank")
+    return Outcome([decided.get(each, each) for each in choices], foreign, warnings)
 
 
 def _merge_foreign(posts: list[Post], warnings: list[str]) -> list[ForeignChoice]:
-    """The lowest rank's choice for each key."""
+    """Keep the lowest rank's choice for each key."""
     merged = foreign_choices.listed(foreign_choices.grouped(each for post in posts for each in post.foreign))
     kept = fitting(merged)
     if len(kept) < len(merged):
@@ -67,12 +68,12 @@ def _disagreements(posts: list[Post | None]) -> list[str]:
     warnings = []
     if missing := [rank for rank, post in enumerate(posts) if post is None]:
         warnings.append(
-            f"no keys came from {_name_ranks(missing)} in time (late, dead, or with another release or warmup_steps): "
+            f"no keys came from {name_ranks(missing)} in time (late, dead, or with another release or warmup_steps): "
             "keys that only they met keep their defaults"
         )
     if differing := _differing([post.named_table if post else {} for post in posts]):
         warnings.append(
-            f"{_name_ranks(sorted({rank for each in differing.values() for rank in each}))} read another table than "
+            f"{name_ranks(rank for each in differing.values() for rank in each)} read another table than "
             "the lowest rank, so the warm-up ran on different configs: put the table on shared storage"
         )
     for trait, numbers in _differing([post.traits if post else {} for post in posts]).items():
@@ -80,12 +81,12 @@ def _disagreements(posts: list[Post | None]) -> list[str]:
             next(post.traits[trait] for post in posts[rank:] if post and trait in post.traits)
             for rank in (0, numbers[0])
         )
-        warnings.append(f"the {trait} differs on {_name_ranks(numbers)}: {other}, where the lowest rank has {first}")
+        warnings.append(f"the {trait} differs on {name_ranks(numbers)}: {other}, where the lowest rank has {first}")
     return warnings
 
 
 def _differing(facts: list[dict[str, str]]) -> dict[str, list[int]]:
-    """For each fact, the ranks that state it otherwise than the first that states it."""
+    """List, for each fact, the ranks that state it otherwise than the first that states it."""
     first: dict[str, str] = {}
     differing: dict[str, list[int]] = {}
     for rank, stated in enumerate(facts):
@@ -95,20 +96,10 @@ def _differing(facts: list[dict[str, str]]) -> dict[str, list[int]]:
     return differing
 
 
-def _name_ranks(numbers: list[int]) -> str:
-    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
-    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers[:8]))}{more}"
-
-
-def _tuning_device(tuner: Tuner) -> Device | None:
-    """Rank 0 may hold no swapped layer, and still tunes for the others."""
-    return next(iter(tuner.slots.values())).device if tuner.slots else devices.current()
-
-
 def _tune(
     tuner: Tuner, keys: list[Key], device: Device, deadline: float, warnings: list[str]
 ) -> dict[Key, Config | None]:
-    """None for a key that no config can run. One that is left out keeps its default."""
+    """Return the winners, with None for a key that no config can run. A key that is left out keeps its default."""
     tuned: dict[Key, Config | None] = {}
     problems = []
     for key in keys:

@@ -52,9 +52,11 @@ class Exchange:
     """One freeze's traffic. Each method raises, within its time, if the store is lost."""
 
     def __init__(self, membership: ranks.Membership, patience_s: float) -> None:
-        self._position = membership.position
+        self._position = membership.position()
         self._deadline = time.monotonic() + patience_s
-        self._least_s = min(_REQUEST_TIMEOUT_S + self._position.world_size / 100, membership.group_timeout_s / 8)
+        self._least_s = min(
+            _REQUEST_TIMEOUT_S + self._position.world_size / 100, membership.store.timeout.total_seconds() / 8
+        )
         self._store = ranks.within(self._request_s(), membership.next_freeze)
 
     def _request_s(self, wait_s: float = 0) -> float:

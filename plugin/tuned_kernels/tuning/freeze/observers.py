@@ -1,6 +1,5 @@
 """What the plugin watches in torch and Triton: a new process group, skipped steps, and other kernels' tunings."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -8,33 +7,27 @@ from typing import Any
 
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.runtime import triton_internals
-from tuned_kernels.tuning.freeze import ranks
+from tuned_kernels.tuning.freeze.ranks import Membership
 from tuned_kernels.tuning.freeze.steps import StepCounter
 from tuned_kernels.tuning.tuner import Tuner
 
-_SEAT_TIMEOUT_S = 10
+
+def register(
+    registry: Registry, tuner: Callable[[], Tuner], steps: Callable[[], StepCounter], membership: Membership
+) -> None:
+    for name, target, make in (
+        ("scaler", "torch.amp.grad_scaler:GradScaler.step", functools.partial(_scaling, steps)),
+        ("group", "torch.distributed.distributed_c10d:init_process_group", functools.partial(_joining, membership)),
+        ("autotune", triton_internals.AUTOTUNER_BENCH, functools.partial(_counting_tunings, tuner)),
+    ):
+        registry.register(f"observer.{name}", target, make)
 
 
-def register(registry: Registry, tuner: Callable[[], Tuner], steps: Callable[[], StepCounter]) -> None:
-    registry.register("observer.scaler", "torch.amp.grad_scaler:GradScaler.step", functools.partial(_scaling, steps))
-    registry.register("observer.process_group", "torch.distributed.distributed_c10d:init_process_group", _joining)
-    registry.register(
-        "observer.autotune", triton_internals.AUTOTUNER_BENCH, functools.partial(_counting_tunings, tuner)
-    )
-
-
-def join_group(renew: bool = False) -> None:
-    """Take a seat before the first collective, so that all ranks know the attempt by the time that any freezes."""
-    if ranks.in_group():
-        with contextlib.suppress(RuntimeError, TimeoutError):  # the freeze tries again, and warns
-            ranks.within(_SEAT_TIMEOUT_S, ranks.membership(renew).take_seat)
-
-
-def _joining(original: Callable[..., Any]) -> Callable[..., Any]:
+def _joining(membership: Membership, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        join_group(renew=True)
+        membership.join()
         return result
 
     return init_process_group

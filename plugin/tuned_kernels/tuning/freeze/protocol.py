@@ -12,8 +12,9 @@ import triton
 from tuned_kernels.reporting.journal import StrictError, summarize
 from tuned_kernels.tuning import families, foreign_choices
 from tuned_kernels.tuning.foreign.state import ForeignTunings
-from tuned_kernels.tuning.freeze import decision, ranks
+from tuned_kernels.tuning.freeze import decision
 from tuned_kernels.tuning.freeze.exchange import MOST_KEYS, Exchange, Outcome, Post, fitting
+from tuned_kernels.tuning.freeze.ranks import Membership, in_group
 from tuned_kernels.tuning.table import Entry
 from tuned_kernels.tuning.tuner import Tuner
 
@@ -28,9 +29,12 @@ class Freeze(NamedTuple):
     digest: str  # of the configs in force, which is equal on all ranks
 
 
-def freeze(tuner: Tuner, others: ForeignTunings, step: int, record: Callable[[Freeze], None]) -> None:
-    """Ends frozen whatever goes wrong, and raises only under `strict`."""
+def freeze(
+    tuner: Tuner, others: ForeignTunings, membership: Membership, step: int, record: Callable[[Freeze], None]
+) -> None:
+    """Run one freeze. It ends frozen whatever goes wrong, and raises only under `strict`."""
     began = time.monotonic()
+    membership.join()  # a script may freeze without `enable()`
     tuner.frozen = False  # what a later freeze compiles is not compiled after it
     foreign = fitting(foreign_choices.listed(others.choices))
     outcome = Outcome([Entry(*place, config) for place, config in tuner.choices.items()], foreign)
@@ -38,12 +42,12 @@ def freeze(tuner: Tuner, others: ForeignTunings, step: int, record: Callable[[Fr
         tuner.build_all()  # first, so that a kernel that only this rank cannot build is known to all
         post = _post(tuner, others, foreign)
         outcome = Outcome(decision.merge([*outcome.choices, *post.choices]), foreign)
-        outcome = _agree(tuner, post, outcome)
+        outcome = _agree(membership, tuner, post, outcome)
     except StrictError:
         raise
     except Exception as error:
         outcome.warnings.append(
-            f"the freeze failed, and rank {ranks.position().rank} keeps its configs: {summarize(error)}"
+            f"the freeze failed, and rank {membership.position().rank} keeps its configs: {summarize(error)}"
         )
     finally:
         try:
@@ -56,22 +60,23 @@ def freeze(tuner: Tuner, others: ForeignTunings, step: int, record: Callable[[Fr
         tuner.journal.warn(warning)
 
 
-def _agree(tuner: Tuner, post: Post, no_change: Outcome) -> Outcome:
-    position = ranks.position()
-    if position.world_size == 1:
+def _agree(membership: Membership, tuner: Tuner, post: Post, no_change: Outcome) -> Outcome:
+    world_size = membership.position().world_size
+    if world_size == 1:
         return decision.decide(tuner, [post], tuner.settings.tune_budget_s)
-    if not ranks.in_group():
-        warning = f"there are {position.world_size} ranks and no process group to agree through, so nothing is tuned"
-        return no_change.with_warning(warning)
-    return agree_through_store(ranks.membership(), tuner, post, no_change)
+    if not in_group():
+        return no_change.with_warning(
+            f"there are {world_size} ranks and no process group to agree through, so nothing is tuned"
+        )
+    return agree_through_store(membership, tuner, post, no_change)
 
 
-def agree_through_store(membership: ranks.Membership, tuner: Tuner, post: Post, no_change: Outcome) -> Outcome:
-    position, settings = membership.position, tuner.settings
+def agree_through_store(membership: Membership, tuner: Tuner, post: Post, no_change: Outcome) -> Outcome:
+    position, settings = membership.position(), tuner.settings
     patience_s = settings.sync_timeout_s + settings.tune_budget_s
     margin_s = min(2 + patience_s / 2, _LONGEST_MARGIN_S)
     # Some ranks may be waiting in a collective meanwhile, which must not time out.
-    share = min(membership.group_timeout_s / 2 / (patience_s + margin_s), 1)
+    share = min(membership.store.timeout.total_seconds() / 2 / (patience_s + margin_s), 1)
     wait_s = (patience_s + margin_s) * share
 
     exchange = Exchange(membership, wait_s)
@@ -94,34 +99,32 @@ def agree_through_store(membership: ranks.Membership, tuner: Tuner, post: Post, 
 
 
 def _post(tuner: Tuner, others: ForeignTunings, foreign: list[foreign_choices.ForeignChoice]) -> Post:
-    slots = list(tuner.slots.values())[:MOST_KEYS]
     named = {device.name: _digest(tuner.named_table(device).items()) for device in tuner.devices()}
-    choices = [Entry(families.platform(type(slot.key), slot.device), slot.key, slot.config) for slot in slots]
+    choices = _entries(tuner)[:MOST_KEYS]
     return Post(choices, named, foreign, _traits(tuner, others, choices), tuner.is_deterministic())
 
 
+def _entries(tuner: Tuner) -> list[Entry]:
+    return [Entry(slot.platform, slot.key, slot.config) for slot in list(tuner.slots.values())]
+
+
 def _traits(tuner: Tuner, others: ForeignTunings, choices: list[Entry]) -> dict[str, str]:
-    traits = {"Triton version": triton.__version__}
-    for installed in metadata.distributions(name="tuned-kernels"):  # none, if it is only on the path
-        traits.setdefault("plugin version", installed.version)
-    for each in choices:
-        traits[f"kernel source of the {families.family_of(each.key).name}"] = each.platform.source
-    platforms = [each.platform for each in choices] + [each.platform for each in list(others.choices)]
-    if devices := {platform.device for platform in platforms}:
-        traits["device"] = ", ".join(sorted(devices))
-    for name, value in msgspec.structs.asdict(tuner.settings).items():
-        if name not in _LOCAL_SETTINGS:
-            traits[f"setting {name}"] = str(value)
-    return traits
+    """Return what should be the same on every rank. A rank leaves out what it cannot know."""
+    devices = {each.platform.device for each in choices} | {each.platform.device for each in list(others.choices)}
+    settings = msgspec.structs.asdict(tuner.settings)
+    traits = {
+        "Triton version": triton.__version__,
+        "plugin version": next((each.version for each in metadata.distributions(name="tuned-kernels")), ""),
+        **{f"kernel source of the {families.family_of(each.key).name}": each.platform.source for each in choices},
+        "device": ", ".join(sorted(devices)),
+        **{f"setting {name}": str(value) for name, value in settings.items() if name not in _LOCAL_SETTINGS},
+    }
+    return {name: value for name, value in traits.items() if value}
 
 
 def _digest_in_force(tuner: Tuner, outcome: Outcome) -> str:
     """A rank that cannot build what it adopted no longer agrees with the others, and its digest must show that."""
-    unbuilt = [
-        Entry(families.platform(type(slot.key), slot.device), slot.key, None)
-        for slot in tuner.slots.values()
-        if not slot.config
-    ]
+    unbuilt = [each for each in _entries(tuner) if not each.config]
     return _digest([*decision.merge([*outcome.choices, *unbuilt]), *outcome.foreign])
 
 

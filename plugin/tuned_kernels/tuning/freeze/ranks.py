@@ -1,23 +1,22 @@
-"""This process among the job's ranks, and a corner of their store that no earlier attempt has written to."""
+"""This process's place among the job's ranks, and a part of their store that no earlier attempt has written to."""
 
+import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from tuned_kernels.runtime import torch_internals
 
-Result = TypeVar("Result")
-
 _PREFIX = "tuned_kernels"
+_JOIN_TIMEOUT_S = 10
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     rank: int
     world_size: int
 
@@ -26,19 +25,9 @@ def in_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def position() -> Position:
-    """Still right at exit, when the group has been destroyed."""
-    if in_group():
-        return Position(dist.get_rank(), dist.get_world_size())
-    if _membership:
-        return _membership.position
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return Position(int(rank), int(world_size)) if rank.isdecimal() and world_size.isdecimal() else Position(0, 1)
-
-
-def within(timeout_s: float, function: Callable[[], Result]) -> Result:
+def within(timeout_s: float, function: Callable[[], Any]) -> Any:
     """Raise TimeoutError if `function` takes too long. A store that has vanished can block for half an hour."""
-    future: Future[Result] = Future()
+    future: Future[Any] = Future()
 
     def run() -> None:
         try:
@@ -51,42 +40,46 @@ def within(timeout_s: float, function: Callable[[], Result]) -> Result:
 
 
 class Membership:
-    """This rank's seat in the current attempt at the job.
+    """This process as a rank of the default process group, in the current attempt at the job.
 
     A store can outlive a restart, and torchrun's count of restarts differs between nodes. So attempts are numbered
-    in the store: a rank that finds its seat taken knows that it has been restarted, and opens the next attempt.
+    in the store: a rank that finds itself registered already knows that it has been restarted, and opens the next one.
     """
 
-    def __init__(self, position: Position, store: Any) -> None:
-        self.group = id(dist.group.WORLD)
-        self.position = position
-        self._shared = store
-        self.group_timeout_s: float = self._shared.timeout.total_seconds()
-        self._attempt: int | None = None
-        self._freezes = 0
+    store: Any = None
+    _group: Callable[[], object] | None = None  # a weak reference
+    _position: Position | None = None
+    _attempt: int | None = None
+    _freezes = 0
 
-    def take_seat(self, store: dist.Store | None = None) -> int:
-        store = store or dist.PrefixStore(_PREFIX, self._shared)
+    def position(self) -> Position:
+        """The answer is still right at exit, when the group has been destroyed."""
+        if in_group():
+            return Position(dist.get_rank(), dist.get_world_size())
+        rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+        launched = Position(int(rank), int(world_size)) if rank.isdecimal() and world_size.isdecimal() else None
+        return self._position or launched or Position(0, 1)
+
+    def join(self) -> None:
+        """Register before the first collective, so that all ranks know the attempt by the time that any freezes."""
+        if in_group() and not (self._group and self._group() is dist.group.WORLD):
+            self._group, self._position = weakref.ref(dist.group.WORLD), self.position()
+            self.store, self._attempt, self._freezes = torch_internals.default_store(), None, 0
+            with contextlib.suppress(RuntimeError, TimeoutError):  # the freeze tries again, and warns
+                within(_JOIN_TIMEOUT_S, lambda: self.register(dist.PrefixStore(_PREFIX, self.store)))
+
+    def register(self, store: dist.Store) -> int:
+        """Return the number of the current attempt, having entered this rank in it."""
         attempt = int(store.compare_set("attempt", "", "0"))
         while attempt != self._attempt:
-            if store.add(f"{attempt}/seat/{self.position.rank}", 1) == 1:
+            if store.add(f"{attempt}/rank/{self.position().rank}", 1) == 1:
                 self._attempt = attempt
             else:
                 attempt = int(store.compare_set("attempt", str(attempt), str(attempt + 1)))
         return attempt
 
     def next_freeze(self) -> dist.Store:
-        """A store for one freeze, on a connection of its own, where a wait holds up nobody else's requests."""
+        """Return a store for one freeze, on a connection of its own, where a wait holds up nobody else's requests."""
         self._freezes += 1
-        store = dist.PrefixStore(_PREFIX, self._shared.clone())
-        return dist.PrefixStore(f"{self.take_seat(store)}/freeze/{self._freezes}", store)
-
-
-_membership: Membership | None = None
-
-
-def membership(renew: bool = False) -> Membership:
-    global _membership
-    if renew or _membership is None or _membership.group != id(dist.group.WORLD):
-        _membership = Membership(position(), torch_internals.default_store())
-    return _membership
+        store = dist.PrefixStore(_PREFIX, self.store.clone())
+        return dist.PrefixStore(f"{self.register(store)}/freeze/{self._freezes}", store)

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tuned_kernels.runtime import torch_internals
+from tuned_kernels.runtime import device, torch_internals
 from tuned_kernels.tuning.tuner import Tuner
 
 
@@ -25,26 +24,18 @@ class StepCounter:
         self._explicit = 0
         self._by_optimizer: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._postponed = False
-        self._at_end_of_backward = False
         self._in_whole_step = False
-        self._hook: Any = None
-
-    def watch_optimizers(self) -> None:
-        self._hook = register_optimizer_step_post_hook(torch_internals.never_traced(self._count_optimizer))
-
-    def stop_watching(self) -> None:
-        self._hook.remove()
 
     def count_explicit(self) -> None:
         if torch.compiler.is_compiling():
             torch_internals.never_traced(self.count_explicit)()
-            return
-        self._explicit += 1
-        self._advance(self._explicit)
+        else:
+            self._explicit += 1
+            self._advance(self._explicit)
 
     @contextlib.contextmanager
     def whole_step(self, optimizer: Any = None) -> Iterator[None]:
-        """Counts once at its end, as the optimizer's if one is given, whether or not any optimizer steps inside.
+        """Count one step at the end, as the optimizer's if one is given, whether or not any optimizer steps inside.
 
         A rank that skips its update would otherwise wait in a collective for those that are in the freeze.
         """
@@ -54,11 +45,11 @@ class StepCounter:
         finally:
             self._in_whole_step = outer
         if optimizer is not None:
-            self._count_optimizer(optimizer)
+            self.count_optimizer(optimizer)
         elif not outer:
             self.count_explicit()
 
-    def _count_optimizer(self, optimizer: Any, *_: Any) -> None:
+    def count_optimizer(self, optimizer: Any, *_: Any) -> None:
         # A deeper one is a wrapper's inner optimizer, or `super().step()`.
         if not self._in_whole_step and torch_internals.optimizer_step_depth() <= 1:
             self._by_optimizer[optimizer] = self._by_optimizer.get(optimizer, 0) + 1
@@ -66,26 +57,18 @@ class StepCounter:
 
     def _advance(self, count: int) -> None:
         self.count = max(self.count, count)
-        tuner = self._tuner()
-        if self._postponed or (not tuner.frozen and self.count >= tuner.settings.warmup_steps):
-            self._freeze()
+        if self._postponed or (not self._tuner().frozen and self.count >= self._tuner().settings.warmup_steps):
+            self.freeze_when_safe()
 
-    def is_safe_point(self) -> bool:
-        """Whether a freeze may run now. If not, it is run at the end of this backward, or at a later step."""
-        if torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-            self._postponed = True
-        elif torch_internals.in_backward() and not self._at_end_of_backward:
-            self._postponed = True
-            torch_internals.after_backward(self._finish_backward)
+    def freeze_when_safe(self) -> None:
+        """Freeze now if that is safe. If not, freeze at the end of this backward, or at a later step."""
+        self._postponed = True
+        if not torch.compiler.is_compiling() and torch_internals.in_backward():
+            torch_internals.after_backward(self._catch_up)  # an optimizer that steps in backward has no later chance
         else:
-            self._postponed = False
-        return not self._postponed
+            self._catch_up()
 
-    def _finish_backward(self) -> None:
-        """An optimizer that steps inside backward never reaches another safe point."""
-        self._at_end_of_backward = True
-        try:
-            if self._postponed:
-                self._freeze()
-        finally:
-            self._at_end_of_backward = False
+    def _catch_up(self) -> None:
+        if self._postponed and not torch.compiler.is_compiling() and not device.is_capturing():
+            self._postponed = False
+            self._freeze()

@@ -1,0 +1,144 @@
+"""Turn the plugin on and off, count its steps, and run its freeze when that falls due."""
+
+import atexit
+import contextlib
+import fnmatch
+import functools
+import multiprocessing.util
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tuned_kernels import ops, settings, state  # noqa: F401  (`ops` registers the families)
+from tuned_kernels.dispatch import in_place
+from tuned_kernels.patching.registry import Registry
+from tuned_kernels.reporting.report import Report
+from tuned_kernels.runtime import torch_internals
+from tuned_kernels.session import reports
+from tuned_kernels.state import current
+from tuned_kernels.tuning.foreign import autotuners
+from tuned_kernels.tuning.foreign.compiles import CompileCounter
+from tuned_kernels.tuning.freeze import observers, protocol
+from tuned_kernels.tuning.freeze.ranks import Membership
+from tuned_kernels.tuning.freeze.steps import StepCounter
+
+
+class _Session:
+    """What outlives a warm-up, or hooks into torch and Triton. All else that lasts is in `state`."""
+
+    def __init__(self) -> None:
+        self.keywords: dict[str, Any] = {}
+        self.flags: dict[str, Any] = {}
+        self.undo: contextlib.ExitStack | None = None  # None while the plugin is off
+        self.steps = StepCounter(lambda: current().tuner, _freeze_now)
+        self.compiles = CompileCounter(lambda: current().tuner)
+        self.membership = Membership()
+        self.reporting_process = os.getpid()
+
+
+def enable(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
+    keywords, flags = {**_session.keywords, **keywords}, {**_session.flags, **flags}
+    chosen = settings.load(keywords, flags, os.environ)
+    _session.keywords, _session.flags = keywords, flags
+    if is_enabled():
+        current().configure(chosen)
+    else:
+        _start(chosen)
+    try:
+        _observers.apply()
+        patches.apply(functools.partial(_skip_reason, chosen))
+        _session.compiles.listen()
+        _session.membership.join()
+    except BaseException:
+        disable()
+        raise
+
+
+def _start(chosen: settings.Settings) -> None:
+    foreign = state.restart(chosen).foreign
+    _session.steps = StepCounter(lambda: current().tuner, _freeze_now)
+    hook = register_optimizer_step_post_hook(torch_internals.never_traced(_session.steps.count_optimizer))
+    _session.undo = contextlib.ExitStack()
+    release = functools.partial(autotuners.release, foreign)
+    for undo in (hook.remove, _session.compiles.stop_listening, release, _observers.undo, patches.undo):
+        _session.undo.callback(undo)
+
+
+def disable() -> None:
+    if _session.undo:
+        _session.undo.close()
+        _session.undo, _session.keywords, _session.flags = None, {}, {}
+
+
+def is_enabled() -> bool:
+    return _session.undo is not None
+
+
+def _skip_reason(chosen: settings.Settings, name: str) -> str | None:
+    if not any(fnmatch.fnmatch(name, glob) for glob in chosen.include):
+        return "not matched by the setting include"
+    return "matched by the setting exclude" if any(fnmatch.fnmatch(name, glob) for glob in chosen.exclude) else None
+
+
+def step() -> None:
+    """Mark the end of a step, in a loop that has no torch optimizer."""
+    _session.steps.count_explicit()
+
+
+def whole_step() -> contextlib.AbstractContextManager[None]:
+    """Count a framework's own step, inside which the steps of optimizers do not count."""
+    return _session.steps.whole_step()
+
+
+def freeze() -> None:
+    """End the warm-up now, or tune the keys met since the last freeze. Every rank must call it."""
+    _session.steps.freeze_when_safe()
+
+
+def _freeze_now() -> None:
+    if not is_enabled() and settings.switch(os.environ) is False:
+        return
+    now, first = current(), not current().tuner.frozen
+    record = functools.partial(setattr, now, "freeze")
+    protocol.freeze(now.tuner, now.foreign, _session.membership, _session.steps.count, record)
+    _session.compiles.listen()
+    reports.write(now, report)
+    if _session.reporting_process != os.getpid():  # a forked rank, which ends without running `atexit`
+        _session.reporting_process = os.getpid()
+        multiprocessing.util.Finalize(None, _write_last_report, exitpriority=0)
+    if _session.membership.position().rank == 0:
+        reports.log_freeze(now)
+        if first and is_enabled():
+            reports.point_out_likely_mistakes(now, patches)
+
+
+def report() -> Report:
+    """Return what this rank has swapped, launched, tuned and left to PyTorch so far."""
+    return reports.build(current(), patches, _session.membership.position(), is_enabled(), _session.steps.count)
+
+
+@atexit.register
+def _write_last_report() -> None:
+    """A launcher, a data loader's worker or another fork of a rank must not overwrite that rank's report."""
+    in_rank = is_enabled() and os.getpid() == _session.reporting_process and not torch.utils.data.get_worker_info()
+    if in_rank and (_session.steps.count or current().tuner.frozen or reports.swapped_a_layer(current())):
+        reports.write(current(), report)
+
+
+_session = _Session()
+patches = Registry(lambda message: current().journal.warn(message))
+autotuners.register(patches, lambda: current().foreign)
+
+# What the plugin itself needs of torch and Triton, which `exclude` does not reach.
+_observers = Registry(lambda message: current().journal.warn(message))
+observers.register(_observers, lambda: current().tuner, lambda: _session.steps, _session.membership)
+_observers.register("observer.backward", torch_internals.RUN_BACKWARD, in_place.naming_patches)
+# TorchScript compiles the source that a wrapper wraps, so it must look that source's names up there too.
+_observers.register(
+    "observer.script",
+    torch_internals.SCRIPT_CLOSURE,
+    lambda get_closure: functools.wraps(get_closure)(lambda function: get_closure(patches.original_of(function))),
+)

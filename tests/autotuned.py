@@ -40,11 +40,14 @@ class Library:
         self.timed.append(count)
         return [1.0 + (block != self.favourite(count))] * len(quantiles)
 
+    def launch(self, x, out):
+        self.kernel[lambda meta: (triton.cdiv(len(x), meta["block"]),)](x, out, len(x))
+
     def __call__(self, count, dtype=torch.float32, start=0):
         """The block that the launch ran with."""
         x = torch.arange(count, device=DEVICE).to(dtype)
         out = torch.full_like(x, start)
-        self.kernel[lambda meta: (triton.cdiv(count, meta["block"]),)](x, out, count)
+        self.launch(x, out)
         assert torch.equal(out, x + 1)
         assert self.kernel.best_config.kwargs["block"] == self.latest[1]
         return self.latest[1]

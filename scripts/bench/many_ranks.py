@@ -23,12 +23,14 @@ import msgspec
 import torch.distributed as dist
 
 from tuned_kernels.ops.norms.keys import Norm, NormConfig, NormForwardKey
+from tuned_kernels.reporting.journal import Journal
 from tuned_kernels.settings import Settings
 from tuned_kernels.tuning.families import Platform
 from tuned_kernels.tuning.foreign_choices import ForeignChoice, ForeignKernel
-from tuned_kernels.tuning.freeze import protocol as freezing
 from tuned_kernels.tuning.freeze import ranks
+from tuned_kernels.tuning.freeze.agreement import Agreement
 from tuned_kernels.tuning.freeze.exchange import Outcome, Post
+from tuned_kernels.tuning.freeze.waiting import Signals
 from tuned_kernels.tuning.table import Entry
 from tuned_kernels.tuning.tuner import Tuner
 
@@ -42,12 +44,12 @@ class Metered:
 
     def __init__(self, store: dist.Store) -> None:
         self.store, self.requests, self.bytes = store, 0, 0
-        self.ended: dict[str, float] = {}
+        self.ended: dict[str, float] = {}  # when the first request of each kind ended
 
     def __getattr__(self, name: str) -> Any:
         def request(*arguments: Any) -> Any:
             result = getattr(self.store, name)(*arguments)
-            self.ended[name] = time.perf_counter()
+            self.ended.setdefault(name, time.perf_counter())
             self.requests += 1
             self.bytes += size([*arguments, result])
             return result
@@ -57,17 +59,24 @@ class Metered:
 
 class Rank(ranks.Membership):
     def __init__(self, rank: int, world_size: int, store: dist.Store) -> None:
-        self._position, self.store = ranks.Position(rank, world_size), store
+        self._position, self._store = ranks.Position(rank, world_size), store
         self.register(dist.PrefixStore("tuned_kernels", store))
         self.post = post_of(rank)
+
+    def store(self) -> dist.Store:
+        return self._store
+
+    def least_timeout_s(self) -> float:
+        return TIMEOUT.total_seconds()
 
     def next_freeze(self) -> Any:
         self.metered = Metered(super().next_freeze())
         return self.metered
 
     def freeze(self) -> Outcome:
-        tuner = Tuner(Settings(table="none", sync_timeout_s=120))
-        return freezing.agree_through_store(self, tuner, self.post, Outcome([]))
+        tuner = Tuner(Settings(table="none", sync_timeout_s=120), Journal())
+        agreement = Agreement(self, tuner, Signals())
+        return agreement.confirm(agreement.choose(self.post, Outcome([])), [])
 
 
 def size(value: Any) -> int:
@@ -100,9 +109,9 @@ def other_ranks(world_size: int, port: int) -> tuple[set[bytes], int]:
     return outcomes, sum(each.metered.bytes for each in others)
 
 
-def wait_for_posts(store: dist.Store, world_size: int, others: Future[Any]) -> None:
+def wait_for_posts(store: dist.Store, others: Future[Any]) -> None:
     """So that rank 0's time is not that of one machine starting a thousand threads."""
-    while not store.check([f"tuned_kernels/0/freeze/1/post/{rank}" for rank in range(1, world_size)]):
+    while not store.check(["tuned_kernels/0/freeze/1/keys/complete"]):
         if others.done():
             raise RuntimeError("the other ranks have given up") from others.exception()
         time.sleep(0.1)
@@ -111,7 +120,7 @@ def wait_for_posts(store: dist.Store, world_size: int, others: Future[Any]) -> N
 def simulate(world_size: int, pool: ProcessPoolExecutor) -> dict[str, Any]:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=TIMEOUT)
     first, others = Rank(0, world_size, store), pool.submit(other_ranks, world_size, store.port)
-    wait_for_posts(store, world_size, others)
+    wait_for_posts(store, others)
     began = time.perf_counter()
     outcome = first.freeze()
     seconds = time.perf_counter() - began
@@ -119,7 +128,7 @@ def simulate(world_size: int, pool: ProcessPoolExecutor) -> dict[str, Any]:
     return {
         "ranks": world_size,
         "published_s": round(first.metered.ended["compare_set"] - began, 3),
-        "rank_0_s": round(seconds, 3),  # with its wait for the others to take their copies
+        "rank_0_s": round(seconds, 3),  # with its wait for the others to confirm and to take their copies
         "rank_0_requests": first.metered.requests,
         "rank_0_bytes": first.metered.bytes,
         "bytes": first.metered.bytes + their_bytes,

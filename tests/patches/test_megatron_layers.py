@@ -245,6 +245,9 @@ def without_megatrons_ddp_the_gradient_is_dense(tk):
 def every_seam_is_found_and_transformer_engine_is_reported(tk):
     make_gated_delta_net()
     importlib.import_module("megatron.core.models.gpt")
+    for patch in tk.report().patches:
+        if patch["name"].startswith("megatron.cuda_graphs"):  # only `megatron.training` imports some of these
+            importlib.import_module(patch["target"].partition(":")[0])
     report = tk.report()
     left = {each["name"]: each["reason"] for each in report.patches if each["state"] != "applied"}
     left = {name: reason for name, reason in left.items() if name.startswith("megatron")}

@@ -16,6 +16,7 @@ from triton.runtime.errors import OutOfResources
 
 import tuned_kernels as tk
 from autotuned import Library
+from helpers import DEVICE
 from processes import run_python, run_ranks
 from tuned_kernels.state import current
 from tuned_kernels.tuning import foreign_choices
@@ -110,6 +111,66 @@ def test_a_warm_up_that_has_spent_its_budget_borrows_too():
     assert "used up tune_budget_s" in warning
 
 
+@pytest.mark.parametrize(("budget_s", "blocks"), [(1e-9, [32, 32, 64, 64]), (0, [16] * 4)])
+def test_only_a_budget_of_zero_denies_a_kernel_its_first_key(budget_s, blocks):
+    tk.enable(tune_budget_s=budget_s)
+    first, second = Library(lambda count: 32), Library(lambda count: 64, key=["count", "block"])
+    assert [first(10), first(20), second(10), second(20)] == blocks
+    assert first.timed == second.timed == ([10] * 3 if budget_s else [])
+
+
+def test_a_new_key_borrows_if_the_timer_finds_no_memory():
+    def no_room(call, quantiles):
+        call()  # as Triton's timer does before it allocates, which leaves the output dirty
+        raise torch.OutOfMemoryError("no room")
+
+    tk.enable()
+    library = Library(by_size)
+    library(10)
+    library.kernel.do_bench = no_room
+    assert (library(100), tk.report().tunings) == (32, 1)
+    assert "no room on the device" in tk.report().warnings[0]
+
+
+def test_a_new_key_borrows_while_the_stream_is_captured(monkeypatch):
+    tk.enable()
+    library = Library(by_size)
+    library(10)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert (library(100), library.timed) == (32, [10] * 3)
+
+
+@pytest.mark.gpu
+def test_a_real_capture_survives_a_new_key_in_the_warm_up():
+    tk.enable()
+    library = Library(do_bench=None)  # Triton's own timer, which synchronises
+    block, x, out = library(10), torch.ones(100, device=DEVICE), torch.zeros(100, device=DEVICE)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        library.launch(x, out)
+    x.fill_(2), out.zero_()
+    graph.replay()
+    assert (out.tolist(), library.latest, tk.report().tunings) == ([3] * 100, (100, block), 1)
+
+
+def launch_with_little_memory(rank, join):
+    tk.enable(table="none")
+    torch.cuda.set_per_process_memory_fraction(2**27 / torch.cuda.get_device_properties(0).total_memory)
+    return Library(do_bench=None)(10), tk.report().warnings
+
+
+@pytest.mark.gpu
+def test_a_new_key_runs_with_under_256_mb_free():
+    [(block, [warning])] = run_ranks(launch_with_little_memory, 1)
+    assert (block, "no room on the device" in warning) == (16, True)
+
+
+def test_an_output_to_be_zeroed_may_be_none():
+    library = warmed_up(10)
+    library.kernel.fn.run = lambda *args, block, **_: block  # as a kernel that skips an output which it is not given
+    assert library.kernel[(1,)](torch.zeros(1), None, 20) == 32
+
+
 def test_a_kernel_first_called_after_the_freeze_runs_its_first_config_with_one_warning():
     library = warmed_up()
     assert ([library(10), library(100)], library.timed) == ([16, 16], [])
@@ -140,7 +201,7 @@ def test_two_autotuners_of_one_function_are_told_apart():
 
 def job(counts, **settings):
     tk.disable()
-    tk.enable(**settings)
+    tk.enable(**{"table": None} | settings)
     library = Library(by_size)
     blocks = [library(count) for count in counts]
     tk.freeze()

@@ -114,6 +114,34 @@ def test_a_plugin_that_swapped_nothing_warns():
     assert "no layer that it swaps has run" in tk.report().warnings[0]
 
 
+def test_settings_stay_across_disable_until_they_are_named_again():
+    def state():
+        return next(each["state"] for each in tk.report().patches if each["name"] == "triton.autotune")
+
+    tk.enable(exclude="triton.*")
+    tk.disable()
+    tk.enable()
+    assert state() == "skipped"
+    tk.disable()
+    tk.enable(exclude=())
+    assert state() == "applied"
+
+
+def test_dynamos_recompiles_count_from_the_freeze_on():
+    @torch.compile(backend="eager", dynamic=False)
+    def double(x):
+        return 2 * x
+
+    tk.enable()
+    double(torch.ones(2)), double(torch.ones(3))
+    tk.freeze()
+    for size in (2, 3, 4, 5):
+        double(torch.ones(size))
+    [row] = tk.report().recompiles
+    assert (row["argument"], row["count"]) == ("tensor 'x' size mismatch at index 0", 2)
+    assert row["kernel"].startswith("torch.compile of test_freeze.") and row["kernel"].endswith(".double")
+
+
 def test_the_report_is_written_at_the_freeze(tmp_path):
     tk.enable(report=tmp_path / "new")
     meet()

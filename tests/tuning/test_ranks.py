@@ -13,7 +13,7 @@ import torch.distributed as dist
 import tuned_kernels as tk
 from autotuned import Library
 from freezing_ranks import meet, outcome, start
-from helpers import DEVICE, record_launches
+from helpers import DEVICE, randn, record_launches
 from processes import free_port, run_ranks
 from tuned_kernels.runtime import device as devices
 from tuned_kernels.state import current
@@ -224,7 +224,7 @@ def freeze_with_a_fault(rank, join, fault):
     [
         ("slow store", [1, 1], None),
         ("rank 0 fails", [0, 0], "rank 0 failed"),
-        ("cannot build the winner", [1, None], "cannot be built"),
+        ("cannot build the winner", [None, None], "cannot be built"),
     ],
 )
 def test_after_a_fault_the_digests_are_equal_exactly_if_the_configs_are(fault, places, warning):
@@ -232,6 +232,31 @@ def test_after_a_fault_the_digests_are_equal_exactly_if_the_configs_are(fault, p
     assert first["places"] + second["places"] == places
     assert (first["table_digest"] == second["table_digest"]) == (places[0] == places[1])
     assert warning in second["warnings"][0] if warning else not second["warnings"]
+
+
+def train_where_a_rank_cannot_build_the_winner(rank, join, unable):
+    start(join, favourite=1)
+    torch.manual_seed(0)
+    x = randn(5, 64, grad=False)
+    tk.ops.rms_norm(x)
+    if rank == unable:
+        tuned, make = [] if rank == 0 else [None], families.make_launcher
+        tune = search.tune
+        search.tune = lambda *job: (tuned.append(tune(*job)), tuned[0])[1]
+        families.make_launcher = lambda *job: 1 / 0 if tuned else make(*job)
+    tk.freeze()
+    y = tk.ops.rms_norm(x).cpu()
+    dist.all_gather(replicas := [torch.empty_like(y) for _ in range(3)], y)
+    return outcome() | {"same": all(torch.equal(each, y) for each in replicas)}
+
+
+@pytest.mark.parametrize("unable", [0, 2])
+def test_a_chosen_config_that_one_rank_cannot_build_goes_to_pytorch_on_all(unable):
+    reports = run_ranks(train_where_a_rank_cannot_build_the_winner, 3, unable)
+    for report in reports:
+        assert (report["calls"]["rms_norm"], report["same"]) == ({"triton": 1, "torch": 1}, True)
+        assert report["table_digest"] == reports[0]["table_digest"]
+        assert f"rank {unable} cannot build a chosen config" in report["warnings"][-1]
 
 
 def freeze_another_librarys_kernel(rank, join, path):

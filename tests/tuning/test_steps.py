@@ -82,6 +82,18 @@ def test_a_step_that_an_fp16_overflow_skips_counts_once_like_any_other(fused):
     assert (moved, tk.report().frozen_at_step) == ([(True, 1), (False, 2), (True, 3)], 3)
 
 
+def test_optimizers_that_are_equal_and_have_no_hash_are_counted_apart():
+    class Equal(torch.optim.SGD):
+        def __eq__(self, other):
+            return True
+
+    tk.enable()
+    first, second = sgd(Equal), sgd(Equal)
+    for optimizer in (first, second, first, second):
+        optimizer.step()
+    assert tk.report().steps == 2
+
+
 def test_optimizers_are_not_counted_after_disable():
     tk.enable()
     tk.disable()

@@ -28,7 +28,7 @@ def path(tmp_path, monkeypatch):
 def job(**settings):
     """The configs in the warm-up, and the report after the freeze."""
     tk.disable()
-    tk.enable(**settings)
+    tk.enable(**{"table": None} | settings)
     tk.ops.rms_norm(randn(3, 64, grad=False))
     before = tk.report().configs
     tk.freeze()

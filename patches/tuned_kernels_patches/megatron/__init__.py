@@ -19,7 +19,7 @@ def register(registry: Registry) -> None:
 
 def _register_core(registry: Registry, core: ModuleType) -> None:
     # Not earlier, so that a job without Megatron does not pay for their import.
-    from tuned_kernels_patches.megatron import embeddings, norms
+    from tuned_kernels_patches.megatron import embeddings, freeze, norms
 
     def has(module: str) -> bool:
         """Without importing it."""
@@ -46,6 +46,7 @@ def _register_core(registry: Registry, core: ModuleType) -> None:
         embeddings.building_serial_tables,
     )
     offer("transformer_engine", "extensions.transformer_engine:TENorm", _left_alone)
+    freeze.register(offer, has)
 
 
 def _left_alone(_: Any) -> None:

@@ -27,12 +27,18 @@ class Journal:
 
     def warn(self, message: str) -> None:
         """Log each message once. It is no Python warning, since scripts filter those out, or make them fatal."""
+        if not self.strict:
+            self.note(message)
+            return
         if message not in self.warnings:
             self.warnings.append(message)
-            if not self.strict:
-                log(logging.WARNING, message)
-        if self.strict:
-            raise StrictError(f"tuned-kernels: {message}")
+        raise StrictError(f"tuned-kernels: {message}")
+
+    def note(self, message: str) -> None:
+        """Warn of something that is no fault, so that `strict` does not raise it."""
+        if message not in self.warnings:
+            self.warnings.append(message)
+            log(logging.WARNING, message)
 
 
 def log(level: int, message: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from triton.backends.compiler import GPUTarget
 
-from tuned_kernels.runtime import triton_internals
+from tuned_kernels.runtime import distributed_internals, triton_internals
 from tuned_kernels.runtime.rows import row_starts
 
 INTERPRETED = triton_internals.is_interpreted(row_starts)
@@ -41,10 +41,10 @@ class Device:
 
 
 def backend() -> str:
-    """Name what runs the kernels in this process."""
+    """Name what runs the kernels in this process. Asking does not start CUDA, so the process may still fork."""
     if INTERPRETED:
         return "interpreter"
-    return "cuda" if torch.cuda.is_available() else "torch"
+    return "cuda" if distributed_internals.has_gpu() else "torch"
 
 
 def is_capturing() -> bool:
@@ -57,8 +57,8 @@ def has_kernels(place: torch.device) -> bool:
 
 
 def current() -> Device | None:
-    """Return the device on which this process would run kernels, if there is one."""
-    if backend() == "torch":
+    """Return the device on which this process would run kernels, if there is one. This starts CUDA."""
+    if not (INTERPRETED or torch.cuda.is_available()):
         return None
     return describe(torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device()))
 

@@ -21,10 +21,9 @@ AUTOTUNER_BENCH = "triton.runtime.autotuner:Autotuner._bench"  # times one confi
 BUILD_ERRORS: tuple[type[Exception], ...] = (CompilationError, OutOfResources, PTXASError, RuntimeError)
 
 _LEADING = ["gridX", "gridY", "gridZ", "stream", "function"]
-_KNOWN_LAUNCHERS = (
-    [*_LEADING, "args"],
-    [*_LEADING, "kernel_metadata", "launch_metadata", "launch_enter_hook", "launch_exit_hook", "args"],
-)
+# This launcher hands its arguments on to a C function as they are. The other kind packs them first.
+_THIN_LAUNCHER = [*_LEADING, "args"]
+_PACKING_LAUNCHER = [*_LEADING, "kernel_metadata", "launch_metadata", "launch_enter_hook", "launch_exit_hook", "args"]
 _interpreter_lock = threading.Lock()
 
 
@@ -67,8 +66,13 @@ def allowed_configs(autotuner: Any, args: Sequence[Any], kwargs: dict[str, Any])
 
 def reset_outputs(autotuner: Any, args: Sequence[Any], kwargs: dict[str, Any], config: Any) -> None:
     """Do what `reset_to_zero` does before a key's first launch, and only then."""
-    named = dict(zip(autotuner.arg_names, args, strict=False))
-    autotuner.pre_hook(named | kwargs | config.all_kwargs(), reset_only=True)
+    named = dict(zip(autotuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs()
+    if autotuner.user_defined_pre_hook:
+        autotuner.pre_hook(named, reset_only=True)
+    else:  # not through Triton's own hook, which in 3.6 fails on an output that is None
+        for name in autotuner.reset_to_zero:
+            if named.get(name) is not None:
+                named[name].zero_()
 
 
 def divisible_by(count: int) -> list[list[Any]]:
@@ -84,17 +88,25 @@ def has_direct_launch() -> bool:
     """Whether this Triton's launcher takes its arguments as `build` gives them."""
     from triton.backends.nvidia import driver
 
-    launcher = getattr(driver, "CudaLauncher", object)
-    return list(inspect.signature(launcher.__call__).parameters)[1:] in _KNOWN_LAUNCHERS
+    return _parameters(getattr(driver, "CudaLauncher", object)) in (_THIN_LAUNCHER, _PACKING_LAUNCHER)
+
+
+def _parameters(launcher: type) -> list[str]:
+    return list(inspect.signature(launcher.__call__).parameters)[1:]
 
 
 def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """Return a loaded kernel's launcher, and what it takes between the stream and the kernel's own arguments."""
-    run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)  # and no launch hooks
-    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
-        # The C function itself, as the Python around it only allocates scratch memory.
-        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *metadata)
-    return run, (compiled.function, *metadata)
+    run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)  # and no launch hooks
+    if _parameters(type(run)) == _THIN_LAUNCHER and not (run.global_scratch_size or run.profile_scratch_size):
+        # Its Python only allocates scratch memory, so call the C function itself, with what a dry run shows it gets.
+        twin, stream, argument = copy.copy(run), object(), object()
+        twin.launch = mock.Mock()
+        twin(1, 2, 3, stream, *fixed, argument)
+        passed = twin.launch.call_args.args
+        if passed[:4] == (1, 2, 3, stream) and passed[-1] is argument:
+            return run.launch, passed[4:-1]
+    return run, fixed
 
 
 @contextlib.contextmanager

@@ -6,17 +6,16 @@ import fnmatch
 import functools
 import multiprocessing.util
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tuned_kernels import ops, settings, state  # noqa: F401  (`ops` registers the families)
 from tuned_kernels.dispatch import in_place
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.reporting.report import Report
-from tuned_kernels.runtime import torch_internals
+from tuned_kernels.runtime import distributed_internals, torch_internals
 from tuned_kernels.session import reports
 from tuned_kernels.state import current
 from tuned_kernels.tuning.foreign import autotuners
@@ -32,21 +31,26 @@ class _Session:
     def __init__(self) -> None:
         self.keywords: dict[str, Any] = {}
         self.flags: dict[str, Any] = {}
+        self.started: state.State | None = None  # the state that these keywords and flags were given for
         self.undo: contextlib.ExitStack | None = None  # None while the plugin is off
         self.steps = StepCounter(lambda: current().tuner, _freeze_now)
         self.compiles = CompileCounter(lambda: current().tuner)
         self.membership = Membership()
+        self.recorders: dict[str, Callable[[], bool]] = {}
         self.reporting_process = os.getpid()
 
 
 def enable(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
+    """Settings that were given earlier stay, also across `disable`, unless somebody has made the state afresh."""
+    if _session.started and _session.started is not current():
+        _session.keywords, _session.flags = {}, {}
     keywords, flags = {**_session.keywords, **keywords}, {**_session.flags, **flags}
     chosen = settings.load(keywords, flags, os.environ)
-    _session.keywords, _session.flags = keywords, flags
     if is_enabled():
         current().configure(chosen)
     else:
         _start(chosen)
+    _session.started = current()
     try:
         _observers.apply()
         patches.apply(functools.partial(_skip_reason, chosen))
@@ -55,6 +59,7 @@ def enable(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
     except BaseException:
         disable()
         raise
+    _session.keywords, _session.flags = keywords, flags
 
 
 def _start(chosen: settings.Settings) -> None:
@@ -70,7 +75,7 @@ def _start(chosen: settings.Settings) -> None:
 def disable() -> None:
     if _session.undo:
         _session.undo.close()
-        _session.undo, _session.keywords, _session.flags = None, {}, {}
+        _session.undo = None
 
 
 def is_enabled() -> bool:
@@ -98,10 +103,35 @@ def freeze() -> None:
     _session.steps.freeze_when_safe()
 
 
-def _freeze_now() -> None:
-    if not is_enabled() and settings.switch(os.environ) is False:
+@contextlib.contextmanager
+def frozen_for_capture() -> Iterator[None]:
+    """Have the ranks agree before they capture graphs, which keep their configs for good. Every rank must enter it.
+
+    A warm-up that this cuts short goes on afterwards, for the kernels that have not run yet, such as an optimizer's.
+    """
+    now, early = current(), not current().tuner.frozen
+    if early:
+        _freeze_now(ends_warm_up=False)
+    try:
+        yield
+    finally:
+        if early and _session.steps.count < now.settings.warmup_steps:
+            now.tuner.frozen = now.foreign.frozen = False
+
+
+def stand_aside_while(library: str, is_recording: Callable[[], bool]) -> None:
+    """Leave other libraries' new keys to Triton's own tuning whenever this library is recording the winners."""
+    _session.recorders[library] = is_recording
+
+
+def _recorder() -> str | None:
+    return next((library for library, is_recording in _session.recorders.items() if is_recording()), None)
+
+
+def _freeze_now(ends_warm_up: bool = True) -> None:
+    if not _session.membership.takes_part() or (not is_enabled() and settings.switch(os.environ) is False):
         return
-    now, first = current(), not current().tuner.frozen
+    now, first = current(), ends_warm_up and not current().tuner.frozen
     record = functools.partial(setattr, now, "freeze")
     protocol.freeze(now.tuner, now.foreign, _session.membership, _session.steps.count, record)
     _session.compiles.listen()
@@ -123,19 +153,21 @@ def report() -> Report:
 @atexit.register
 def _write_last_report() -> None:
     """A launcher, a data loader's worker or another fork of a rank must not overwrite that rank's report."""
-    in_rank = is_enabled() and os.getpid() == _session.reporting_process and not torch.utils.data.get_worker_info()
+    in_rank = is_enabled() and os.getpid() == _session.reporting_process and _session.membership.takes_part()
     if in_rank and (_session.steps.count or current().tuner.frozen or reports.swapped_a_layer(current())):
         reports.write(current(), report)
 
 
 _session = _Session()
+os.register_at_fork(after_in_child=_session.membership.note_fork)
 patches = Registry(lambda message: current().journal.warn(message))
-autotuners.register(patches, lambda: current().foreign)
+autotuners.register(patches, lambda: current().foreign, _recorder)
 
 # What the plugin itself needs of torch and Triton, which `exclude` does not reach.
 _observers = Registry(lambda message: current().journal.warn(message))
 observers.register(_observers, lambda: current().tuner, lambda: _session.steps, _session.membership)
 _observers.register("observer.backward", torch_internals.RUN_BACKWARD, in_place.naming_patches)
+_observers.register("observer.dynamo", distributed_internals.DYNAMO_RECOMPILE, _session.compiles.counting_recompiles)
 # TorchScript compiles the source that a wrapper wraps, so it must look that source's names up there too.
 _observers.register(
     "observer.script",

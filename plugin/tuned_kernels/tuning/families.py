@@ -151,5 +151,7 @@ def compile_together(wanted: Iterable[tuple[Key, Config, Device]], timeout_s: fl
     if len(missing) > 1:
         threads = min(len(os.sched_getaffinity(0)), 16)
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:  # there may be no thread to be had
-            wait([pool.submit(build.compile_variant, *job) for job in missing], timeout_s)
-            pool.shutdown(cancel_futures=True)
+            try:
+                wait([pool.submit(build.compile_variant, *job) for job in missing], timeout_s)
+            finally:  # also when a signal's handler raises, or the exit would wait for every compile
+                pool.shutdown(cancel_futures=True)

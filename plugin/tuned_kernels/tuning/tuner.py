@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -116,9 +116,9 @@ class Tuner:
         for slot in slots:
             self.build(slot)
 
-    def adopt(self, choices: Mapping[tuple[Platform, Key], Config | None]) -> None:
-        """Switch to these configs, and compile them all, since a key that another rank has met may come here later."""
-        self.choices = dict(choices)
+    def adopt(self, entries: Iterable[table.Entry]) -> None:
+        """Switch to these configs. Each gets a slot, since a key that another rank has met may come here later."""
+        choices = self.choices = {(each.platform, each.key): each.config for each in entries}
         for device, (platform, key) in itertools.product(self.devices(), choices):
             if platform == families.platform(type(key), device):
                 self.slot(key, device)
@@ -126,7 +126,6 @@ class Tuner:
             config = choices.get((slot.platform, slot.key), families.candidates(slot.key, slot.device)[0])
             if slot.config is not None and slot.config != config:
                 slot.use(config)
-        self.build_all()
 
     def devices(self) -> Iterable[Device]:
         return dict.fromkeys(device for _, device in list(self.slots))

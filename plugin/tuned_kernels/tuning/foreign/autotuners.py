@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 
 from tuned_kernels.patching.registry import Registry
@@ -53,8 +54,9 @@ class _Cache(dict[Any, Any]):
         self.borrowed.clear()
 
 
-def register(registry: Registry, current: Callable[[], ForeignTunings]) -> None:
-    registry.register(_PATCH, triton_internals.AUTOTUNER_RUN, functools.partial(_freezing, registry, current))
+def register(registry: Registry, current: Callable[[], ForeignTunings], recorder: Callable[[], str | None]) -> None:
+    """`recorder` names a library that is recording what Triton's own tuning finds, if one is."""
+    registry.register(_PATCH, triton_internals.AUTOTUNER_RUN, functools.partial(_freezing, registry, current, recorder))
 
 
 def release(tunings: ForeignTunings) -> None:
@@ -66,7 +68,10 @@ def release(tunings: ForeignTunings) -> None:
 
 
 def _freezing(
-    registry: Registry, current: Callable[[], ForeignTunings], original: Callable[..., Any]
+    registry: Registry,
+    current: Callable[[], ForeignTunings],
+    recorder: Callable[[], str | None],
+    original: Callable[..., Any],
 ) -> Callable[..., Any]:
     @functools.wraps(original)
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +94,11 @@ def _freezing(
                 cache.forget_borrowed()
             finally:
                 _thread.watched = None
+        if library := recorder():
+            tunings.tuner.journal.note(
+                f"{library} is recording its tunings, so other libraries' kernels are not frozen"
+            )
+            return original(self, *args, **kwargs)
         return _launch_new_key(tunings, key, functools.partial(original, self, *args, **kwargs))
 
     return run
@@ -129,8 +139,11 @@ def _launch_new_key(tunings: ForeignTunings, key: Any, launch: functools.partial
             known[stored_key] = saved
         elif saved and saved not in map(as_text, autotuner.configs):
             journal.warn(f"the table names a config that {cache.kernel.name} does not have, which is not used")
-        if known.get(stored_key) not in allowed and _may_time(tunings):
-            return _time(tunings, cache, key, launch)
+        can_borrow = not allowed.keys().isdisjoint(list(known.values()))
+        if known.get(stored_key) not in allowed and _may_time(tunings, cache.kernel, can_borrow):
+            with contextlib.suppress(torch.OutOfMemoryError):  # Triton's timer needs 256 MB, to flush the L2 cache
+                return _time(tunings, cache, key, launch)
+            journal.warn(f"there is no room on the device to tune {cache.kernel.name}, so it borrows a config")
     preferred = dict.fromkeys([*nearest_first(stored_key, dict(known)), *allowed])
     configs = [allowed[text] for text in preferred if text in allowed]
     if key not in cache.met:
@@ -138,24 +151,31 @@ def _launch_new_key(tunings: ForeignTunings, key: Any, launch: functools.partial
     return _borrow(cache, key, configs, launch)
 
 
-def _may_time(tunings: ForeignTunings) -> bool:
-    budget_s = 0 if tunings.tuner.is_deterministic() else tunings.tuner.settings.tune_budget_s
-    if 0 < budget_s <= tunings.spent_s:
-        tunings.tuner.journal.warn(
+def _may_time(tunings: ForeignTunings, kernel: ForeignKernel, can_borrow: bool) -> bool:
+    """The budget holds back only a kernel with a tuned config to borrow, since its first one can be very slow."""
+    journal, budget_s = tunings.tuner.journal, tunings.tuner.settings.tune_budget_s
+    if tunings.tuner.is_deterministic() or not budget_s:
+        return False
+    if devices.is_capturing():
+        journal.warn(f"{kernel.name} met a new key inside a graph capture, so it borrows a config")
+        return False
+    if can_borrow and tunings.spent_s >= budget_s:
+        journal.warn(
             "other libraries' kernels have used up tune_budget_s, so their remaining keys are not tuned: "
             "raise it, or run again with the same table, which goes on from here"
         )
-    return tunings.spent_s < budget_s
+        return False
+    return True
 
 
 def _time(tunings: ForeignTunings, cache: _Cache, key: Any, launch: Callable[[], Any]) -> Any:
-    cache.met.add(key)
     began = time.monotonic()
     try:
         return launch()
     finally:
         tunings.spent_s += time.monotonic() - began
         if winner := cache.get(key):
+            cache.met.add(key)
             tunings.choices[cache.kernel][as_key(key)] = as_text(winner)
 
 

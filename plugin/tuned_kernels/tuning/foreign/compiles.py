@@ -1,5 +1,7 @@
-"""Count other libraries' compiles after the freeze, and find the argument that causes each."""
+"""Count other libraries' compiles, and Dynamo's recompiles, after the freeze, and find the cause of each."""
 
+import functools
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +12,8 @@ from tuned_kernels.runtime import build, triton_internals
 from tuned_kernels.tuning.tuner import Tuner
 
 _REMEMBERED = 256  # variants of one kernel
+# What differs between recompiles of one cause: the graph's number, the sizes, and the comment and stack that follow.
+_DYNAMO_DETAILS = re.compile(r"^\S*\d+/\d+\S*: |(\. expected |\s+# |\n).*", re.DOTALL)
 
 
 class CompileCounter:
@@ -40,6 +44,20 @@ class CompileCounter:
             knobs.compilation.listener = self._displaced
         self._listener = None
         self._variants.clear()
+
+    def counting_recompiles(self, find_reasons: Callable[..., list[str]]) -> Callable[..., list[str]]:
+        """Wrap the function with which Dynamo finds out why it must compile a function again."""
+
+        @functools.wraps(find_reasons)
+        def counted(cache: Any, frame: Any, *args: Any, **kwargs: Any) -> list[str]:
+            reasons, tuner = find_reasons(cache, frame, *args, **kwargs), self._tuner()
+            if tuner.frozen and not kwargs.get("skip_logging"):  # that is a second look at the same recompile
+                name = f"torch.compile of {frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+                cause = _DYNAMO_DETAILS.sub("", reasons[0])[:200] if reasons else "(unknown)"
+                tuner.journal.recompiles[name, cause] += 1
+            return reasons
+
+        return counted
 
     def _count(self, tuner: Tuner, name: str, variant: dict[str, str]) -> None:
         tuner.journal.compiles_after_freeze += tuner.frozen

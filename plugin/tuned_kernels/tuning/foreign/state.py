@@ -1,8 +1,8 @@
 """What this process knows of the tunings of other libraries' kernels."""
 
 import threading
-import weakref
-from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tuned_kernels.runtime import device as devices
 from tuned_kernels.tuning import foreign_choices, table
@@ -16,7 +16,7 @@ class ForeignTunings:
         self.frozen = False
         self.epoch = object()  # a new one at each freeze, by which an autotuner's cache knows that it is out of date
         self.spent_s = 0.0
-        self.autotuners: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # those with our cache
+        self.autotuners = WeakIdKeyDictionary()  # those with our cache
         self.lock = threading.Lock()  # never held during a launch, where fla takes a lock of its own
 
     def saved(self, kernel: foreign_choices.ForeignKernel, key: foreign_choices.ForeignKey) -> str | None:

@@ -12,6 +12,7 @@ from tuned_kernels.tuning import families, foreign_choices, search, table
 from tuned_kernels.tuning.families import Config, Key, Platform
 from tuned_kernels.tuning.foreign_choices import ForeignChoice
 from tuned_kernels.tuning.freeze.exchange import MOST_KEYS, Outcome, Post, fitting
+from tuned_kernels.tuning.freeze.waiting import Signals
 from tuned_kernels.tuning.table import Entry
 from tuned_kernels.tuning.tuner import Tuner
 
@@ -25,7 +26,7 @@ def merge(choices: Iterable[Entry]) -> list[Entry]:
     return list(merged.values())[:MOST_KEYS]
 
 
-def decide(tuner: Tuner, posts: list[Post | None], budget_s: float) -> Outcome:
+def decide(tuner: Tuner, posts: list[Post | None], budget_s: float, signals: Signals | None = None) -> Outcome:
     present = [post for post in posts if post is not None]
     earlier = [Entry(*place, config) for place, config in tuner.choices.items()]
     choices = merge([*earlier, *(choice for post in present for choice in post.choices)])
@@ -44,7 +45,7 @@ def decide(tuner: Tuner, posts: list[Post | None], budget_s: float) -> Outcome:
         saved = tuner.read_table(path, device) if keys or foreign else table.Table()
         found = {key: saved.configs[key] for key in keys if saved and key in saved.configs}
         missing = [key for key in keys if key not in found]
-        tuned = _tune(tuner, missing, device, time.monotonic() + budget_s, warnings) if device else {}
+        tuned = _tune(tuner, missing, device, time.monotonic() + budget_s, warnings, signals) if device else {}
         if path and saved:
             _save(tuner, path, device, tuned, sorted(set(foreign) - set(saved.foreign), key=repr))
         found |= tuned
@@ -97,12 +98,14 @@ def _differing(facts: list[dict[str, str]]) -> dict[str, list[int]]:
 
 
 def _tune(
-    tuner: Tuner, keys: list[Key], device: Device, deadline: float, warnings: list[str]
+    tuner: Tuner, keys: list[Key], device: Device, deadline: float, warnings: list[str], signals: Signals | None
 ) -> dict[Key, Config | None]:
     """Return the winners, with None for a key that no config can run. A key that is left out keeps its default."""
     tuned: dict[Key, Config | None] = {}
     problems = []
     for key in keys:
+        if signals and signals.arrived:
+            break
         try:
             if config := search.tune(key, device, deadline):
                 tuned[key] = config

@@ -1,9 +1,10 @@
 """What the plugin watches in torch and Triton: a new process group, skipped steps, and other kernels' tunings."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.runtime import triton_internals
@@ -46,14 +47,15 @@ def _scaling(steps: Callable[[], StepCounter], original: Callable[..., Any]) -> 
 
 def _counting_tunings(current: Callable[[], Tuner], original: Callable[..., Any]) -> Callable[..., Any]:
     """The configs of one key are all timed before the autotuner's cache grows."""
-    counted: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    counted = WeakIdKeyDictionary()
 
     @functools.wraps(original)
     def bench(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        timing = original(self, *args, **kwargs)
         if counted.get(self) != len(self.cache):
             counted[self], tuner = len(self.cache), current()
             tuner.journal.tunings += 1
             tuner.journal.tunings_after_freeze += tuner.frozen
-        return original(self, *args, **kwargs)
+        return timing
 
     return bench

@@ -1,11 +1,11 @@
 """Count steps, so that every rank reaches the freeze at the same one, and hold a freeze back until it is safe."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tuned_kernels.runtime import device, torch_internals
 from tuned_kernels.tuning.tuner import Tuner
@@ -22,7 +22,7 @@ class StepCounter:
         self.count = 0
         self._freeze = freeze
         self._explicit = 0
-        self._by_optimizer: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._by_optimizer = WeakIdKeyDictionary()  # an optimizer may have an `__eq__` of its own, and no hash
         self._postponed = False
         self._in_whole_step = False
 

@@ -187,3 +187,15 @@ def test_a_scaler_is_refused_whatever_the_settings_and_though_the_heap_is_frozen
         print("refused")
     """
     assert run_python(program).stdout == "refused\n"
+
+
+def test_compiled_autograd_is_refused_since_it_would_never_update():
+    def refused():
+        compiling = torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))
+        with pytest.raises(RuntimeError, match="under compiled autograd"), compiling:
+            loss.backward()
+
+    model = Model("sgd").to(DEVICE)
+    loss = model(1)
+    assert changed_rows(model, refused) == []
+    assert changed_rows(model, lambda: model(2).backward()) == [2]

@@ -74,6 +74,7 @@ def _backward(ctx: Any, upstream: Sequence[Tensor | None]) -> Any:
         return sum_gradients(ctx.group, "autograd.grad asks for a fused table's gradient", listing, asked)[0]
     if ctx.training:
         refusals.refuse_loss_scaling()
+        refusals.refuse_compiled_autograd()
         _note(ctx, listing, [grad if fate else None for grad, fate in zip(grads, fates, strict=True)])
     return [None] * len(grads)
 

@@ -5,6 +5,7 @@ They show only in private names of torch's. `tests/ops/test_refusals.py` fails w
 
 import functools
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,6 +69,14 @@ def refuse_loss_scaling() -> None:
             "EmbeddingTables with a fused optimizer cannot run with a GradScaler on: backward would update the tables "
             "from scaled gradients, before the scaler could unscale them or skip an overflow. "
             f"Train in bf16 with no scaler, {_INSTEAD}."
+        )
+
+
+def refuse_compiled_autograd() -> None:
+    if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False):
+        raise RuntimeError(
+            "EmbeddingTables with a fused optimizer cannot run under compiled autograd, which drops the callback that "
+            f"updates the tables. Turn torch._dynamo.config.compiled_autograd off, {_INSTEAD}."
         )
 
 

@@ -17,6 +17,7 @@ from tuned_kernels.runtime import torch_internals
 from tuned_kernels.state import current
 
 _OP = "embedding_tables"
+_with_update: Any = UpdatedBags.apply
 
 
 def pool_tables(layer: Any, ids: Any, offsets: Any) -> Any:
@@ -45,7 +46,7 @@ def pool_tables(layer: Any, ids: Any, offsets: Any) -> Any:
     if not fused:
         return reference.checked_pool(tables, batches, layer.mode)
     return [
-        UpdatedBags.apply(layer, Group(_OP, [index], layer.mode), [bags], tables[index])[0]
+        _with_update(layer, Group(_OP, [index], layer.mode), [bags], tables[index])[0]
         for index, bags in enumerate(batches)
     ]
 
@@ -65,7 +66,7 @@ def _bind(constants: Any, *operands: Any) -> Bound:
             reasons.append(reason := group.fallback_reason(tables, batches))
             served = group._replace(forward=None, backward=None) if reason else group
             if owner:
-                outputs = UpdatedBags.apply(owner(), served, batches, *tables)
+                outputs = _with_update(owner(), served, batches, *tables)
             elif group.reason:
                 outputs = reference.checked_pool(tables, batches, mode)
             else:

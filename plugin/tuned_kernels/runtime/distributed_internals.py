@@ -8,9 +8,6 @@ import torch.distributed as dist
 
 from tuned_kernels.runtime import torch_internals
 
-# Dynamo calls this before it compiles a function again: (cache, frame, backend, skip_logging=False) -> reasons.
-DYNAMO_RECOMPILE = "torch._dynamo.guards:get_and_maybe_log_recompilation_reasons"
-
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
 
 

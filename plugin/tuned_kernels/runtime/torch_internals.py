@@ -12,6 +12,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 any_autocast = torch._C._is_any_autocast_enabled
 RUN_BACKWARD = "torch.autograd.graph:_engine_run_backward"  # under both `backward` and `grad`
+# Dynamo calls this before it compiles a function again: (cache, frame, backend, skip_logging=False) -> reasons.
+DYNAMO_RECOMPILE = "torch._dynamo.guards:get_and_maybe_log_recompilation_reasons"
 SCRIPT_CLOSURE = "torch._jit_internal:get_closure"  # where TorchScript looks up the names that a function uses
 
 

@@ -167,7 +167,7 @@ autotuners.register(patches, lambda: current().foreign, _recorder)
 _observers = Registry(lambda message: current().journal.warn(message))
 observers.register(_observers, lambda: current().tuner, lambda: _session.steps, _session.membership)
 _observers.register("observer.backward", torch_internals.RUN_BACKWARD, in_place.naming_patches)
-_observers.register("observer.dynamo", distributed_internals.DYNAMO_RECOMPILE, _session.compiles.counting_recompiles)
+_observers.register("observer.dynamo", torch_internals.DYNAMO_RECOMPILE, _session.compiles.counting_recompiles)
 # TorchScript compiles the source that a wrapper wraps, so it must look that source's names up there too.
 _observers.register(
     "observer.script",

@@ -15,7 +15,7 @@ from tuned_kernels import ops, settings, state  # noqa: F401  (`ops` registers t
 from tuned_kernels.dispatch import in_place
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.reporting.report import Report
-from tuned_kernels.runtime import distributed_internals, torch_internals
+from tuned_kernels.runtime import torch_internals
 from tuned_kernels.session import reports
 from tuned_kernels.state import current
 from tuned_kernels.tuning.foreign import autotuners

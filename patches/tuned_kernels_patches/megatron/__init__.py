@@ -19,7 +19,7 @@ def register(registry: Registry) -> None:
 
 def _register_core(registry: Registry, core: ModuleType) -> None:
     # Not earlier: the norms subclass `tuned_kernels.nn`, whose own import may be what turned the plugin on.
-    from tuned_kernels_patches.megatron import embeddings, norms
+    from tuned_kernels_patches.megatron import activations, embeddings, norms, rotary
 
     def has(module: str) -> bool:
         """Without importing it."""
@@ -43,6 +43,8 @@ def _register_core(registry: Registry, core: ModuleType) -> None:
         offer("gated_norm", "ssm.gated_delta_net:GatedDeltaNet._apply_gated_norm", norms.gating(flat=True))
 
     offer("embedding", "tensor_parallel.layers:VocabParallelEmbedding.forward", embeddings.vocab_parallel)
+    rotary.register(offer, has)
+    activations.register(offer, has)
     offer(
         "position_embedding",
         "models.common.embeddings.language_model_embedding:LanguageModelEmbedding.__init__",

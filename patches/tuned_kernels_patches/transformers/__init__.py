@@ -17,9 +17,9 @@ import torch
 from tuned_kernels.patching.imports import when_imported
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels_patches.live_layers import LiveLayers
-from tuned_kernels_patches.transformers import embeddings, norms
+from tuned_kernels_patches.transformers import activations, embeddings, norms, rotary
 
-_FAMILIES = (norms, embeddings)
+_FAMILIES = (norms, embeddings, rotary, activations)
 _NOT_MODELS = ("torch", "tuned_kernels", "tuned_kernels_patches")
 
 

@@ -2,15 +2,19 @@
 
 import torch  # noqa: F401  (first, as it may turn the plugin on, which imports the modules below)
 
+from tuned_kernels.ops.activations.op import gated_activation
+from tuned_kernels.ops.activations.tuning import FAMILY as _ACTIVATIONS
 from tuned_kernels.ops.bags.op import embedding_bag
 from tuned_kernels.ops.bags.tuning import FAMILY as _BAGS
 from tuned_kernels.ops.embeddings.op import embedding, embedding_backward_
 from tuned_kernels.ops.embeddings.tuning import FAMILY as _EMBEDDINGS
 from tuned_kernels.ops.norms.op import add_layer_norm, add_rms_norm, gated_rms_norm, l2_norm, layer_norm, rms_norm
 from tuned_kernels.ops.norms.tuning import FAMILY as _NORMS
+from tuned_kernels.ops.rope.op import rotary
+from tuned_kernels.ops.rope.tuning import FAMILY as _ROPE
 from tuned_kernels.tuning import families
 
-for _family in (_NORMS, _EMBEDDINGS, _BAGS):
+for _family in (_NORMS, _EMBEDDINGS, _BAGS, _ROPE, _ACTIVATIONS):
     families.register(_family)
 
 __all__ = [
@@ -19,8 +23,10 @@ __all__ = [
     "embedding",
     "embedding_backward_",
     "embedding_bag",
+    "gated_activation",
     "gated_rms_norm",
     "l2_norm",
     "layer_norm",
     "rms_norm",
+    "rotary",
 ]

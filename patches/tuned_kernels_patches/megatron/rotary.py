@@ -1,0 +1,7 @@
+"""Megatron's rotary."""
+
+from collections.abc import Callable
+
+
+def register(offer: Callable[..., None], has: Callable[[str], bool]) -> None:
+    pass

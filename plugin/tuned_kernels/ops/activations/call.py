@@ -1,19 +1,112 @@
-"""A gated activation's bound call."""
+"""A gated activation's bound call: its keys, its route, and its autograd node."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tuned_kernels.dispatch.site import Bound
+from tuned_kernels.dispatch import dtensor, fallback
+from tuned_kernels.dispatch.fallback import leave_to_torch
+from tuned_kernels.dispatch.site import Bound, BoundBackward, CallSite
 from tuned_kernels.ops.activations import reference
-from tuned_kernels.ops.activations.formula import Formula, check
+from tuned_kernels.ops.activations.formula import OP, Formula, check, check_broadcast, describe
+from tuned_kernels.ops.activations.keys import Gating, GatingBackwardKey, GatingForwardKey
+from tuned_kernels.runtime import device, torch_internals
+from tuned_kernels.state import current
+from tuned_kernels.tuning.tuner import Slot
+
+_WIDEST = 2**26
+# Below this many elements, PyTorch's two operators cost the host less than a launch from Python saves the GPU.
+_FEWEST_ELEMENTS = 4 * 2**20
 
 
-def bind(formula: Formula, gate: Tensor, up: Tensor | None = None) -> Bound | str:
+def bind(formula: Formula, gate: Tensor, up: Tensor | None = None, *, routed: bool = True) -> Bound | str:
+    """The bound call takes these two operands.
+
+    If it is `routed`, it leaves a small call on two tensors to its caller, whose stock code is then the faster. A packed
+    input always pays, since its stock backward also joins the two gradients.
+    """
     check(formula, gate, up)
-    return lambda gate, up=None: reference.gated(formula, gate, up)
+    operands = [gate] if up is None else [gate, up]
+    if reason := fallback.support_reason(gate.device, formula.out_dtype, *(each.dtype for each in operands)):
+        return reason
+    if any(isinstance(each, dtensor.types()) for each in operands):
+        return functools.partial(_on_shards, formula)
+    if reason := width_reason(gate):
+        return reason
+
+    gating, state, where = describe(formula, gate, up), current(), device.describe(gate.device)
+    forward, kernels = state.tuner.slot(GatingForwardKey(gating), where), None
+    if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
+        kernels = forward, BoundBackward(OP, state.tuner.slot(GatingBackwardKey(gating), where), _expected(gating))
+    fewest = max(state.limit("activation elements", _FEWEST_ELEMENTS, where) if routed and up is not None else 0, 1)
+    calls, small = state.journal.calls, (OP, fallback.SMALL)
+
+    def call(gate: Tensor, up: Tensor | None = None) -> Any:
+        if (elements := gate.numel()) < fewest:
+            calls[small if elements else (OP, fallback.EMPTY)] += 1
+            return None
+        if up is not None and up.shape != gate.shape:
+            return leave_to_torch(OP, "gate and up differ in shape")
+        return _apply(kernels, gate, up) if kernels else forward.runner(OP)(gate, up, None, None)
+
+    return call
+
+
+def width_reason(gate: Tensor) -> str | None:
+    return None if gate.ndim and 1 <= gate.shape[-1] <= _WIDEST else f"kernels take 1 to {_WIDEST} columns"
+
+
+# The op rounds once at any size, and in PyTorch that takes more launches than the kernel's one.
+_SITE = CallSite(OP, functools.partial(bind, routed=False), takes_dtensors=True)
 
 
 def compute(formula: Formula, gate: Any, up: Any = None) -> Any:
+    """The result, from PyTorch where the kernel does not take the call. Raises if the call is not valid."""
+    if (y := _SITE.call(formula, gate, up)) is not None:
+        return y
     check(formula, gate, up)
+    if up is not None and not (gate.is_nested or up.is_nested):
+        check_broadcast(gate.shape, up.shape)
     return reference.gated(formula, gate, up)
+
+
+def _on_shards(formula: Formula, gate: Any, up: Any = None) -> Any:
+    """Ranks must not differ in whether they communicate, so a shard is never handed back to the caller."""
+    if up is None and dtensor.runs_locally((gate,)):
+        first, second = gate.chunk(2, -1)
+        gate, up = (first, second) if formula.packing == "gate_first" else (second, first)
+    # Each element is on its own, so the last dimension may be sharded too, as it is after a column-parallel layer.
+    if not (
+        all(isinstance(each, dtensor.types()) for each in (gate, up))
+        and (gate.device_mesh, gate.placements, gate.shape) == (up.device_mesh, up.placements, up.shape)
+        and all(each.is_replicate() or each.is_shard() for each in gate.placements)
+    ):
+        return leave_to_torch(OP, "an argument is a DTensor")
+    return dtensor.on_shards(functools.partial(compute, formula._replace(packing="separate")), (gate, up))
+
+
+def _expected(gating: Gating) -> list[tuple[torch.dtype | None, int | None]]:
+    """The backward's tensors: gate, up, no bias, no weights, and the upstream gradient."""
+    inputs = [(getattr(torch, dtype), gating.input_width) for dtype in (gating.gate, gating.up)]
+    return [*inputs, (None, None), (None, None), (getattr(torch, gating.y), gating.width)]
+
+
+class TunedGatedActivation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: tuple[Slot, BoundBackward], gate: Tensor, up: Tensor | None) -> Any:
+        forward, ctx.bound = kernels
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(gate, up)
+        return forward.runner(OP)(gate, up, None, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor | None) -> Any:
+        if grad_y is None:
+            return None, None, None
+        grad_gate, grad_up, _ = ctx.bound.run((*ctx.saved_tensors, None, None, grad_y))
+        return None, grad_gate, grad_up
+
+
+_apply = torch_internals.bare_apply(TunedGatedActivation)

@@ -1,20 +1,143 @@
-"""Rotary's bound call."""
+"""Rotary's bound call: its keys, its plans, and its autograd node."""
 
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tuned_kernels.dispatch.site import Bound
-from tuned_kernels.ops.rope import reference
-from tuned_kernels.ops.rope.formula import Formula, check
+from tuned_kernels.dispatch import dtensor, fallback
+from tuned_kernels.dispatch.fallback import leave_to_torch
+from tuned_kernels.dispatch.site import Bound, BoundBackward, CallSite
+from tuned_kernels.ops.rope import plans, reference
+from tuned_kernels.ops.rope.formula import OP, Formula, check, check_broadcast, describe, with_axis
+from tuned_kernels.ops.rope.keys import RotaryBackwardKey, RotaryForwardKey
+from tuned_kernels.ops.rope.plans import Plan, geometry
+from tuned_kernels.runtime import device, torch_internals
+from tuned_kernels.state import current
+from tuned_kernels.tuning.tuner import Slot
+
+_WIDEST = 2**20
+_MOST_PLANS = 64  # that one bound call keeps; a step needs one for each token count
 
 
 def bind(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Bound | str:
+    """The bound call takes these four operands, and returns the pair of results. The second is None if `k` is.
+
+    No call is too small for the kernel, since PyTorch needs five launches or more for each input.
+    """
     check(formula, q, k, cos, sin)
-    return functools.partial(reference.rotate, formula)
+    operands = [each for each in (q, k, cos, sin) if each is not None]
+    if reason := fallback.support_reason(q.device, formula.q_dtype, formula.k_dtype, *(x.dtype for x in operands)):
+        return reason
+    if any(isinstance(each, dtensor.types()) for each in operands):
+        return functools.partial(_on_shards, formula)
+    if reason := _unsupported(q, k, cos, sin):
+        return reason
+
+    rotation, tuner, where = describe(formula, q, k, cos), current().tuner, device.describe(q.device)
+    forward, kernels = tuner.slot(RotaryForwardKey(rotation), where), None
+    needs = [torch.is_grad_enabled() and each.requires_grad for each in (q, k) if each is not None]
+    if any(needs):
+        grads = [(getattr(torch, dtype), rotation.width) for dtype in (rotation.q_out, rotation.k_out)]
+        expected = [*grads, *[(cos.dtype, rotation.table_width)] * 2]
+        backward = BoundBackward(OP, tuner.slot(RotaryBackwardKey(rotation), where), expected)
+        kernels = forward, backward, None if all(needs) else needs.index(False)
+    plan_for = functools.lru_cache(_MOST_PLANS)(functools.partial(plans.plan, formula, rotation))
+    # A model may keep tables that it made under `inference_mode`, and autograd cannot save those.
+    copies_tables = cos.is_inference() or sin.is_inference()
+
+    def call(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Any:
+        if kernels and copies_tables:
+            cos, sin = cos.clone(), sin.clone()
+        plan = plan_for(geometry(q, k, cos, sin))
+        if type(plan) is str:
+            return leave_to_torch(OP, plan)
+        return _apply(kernels, plan, q, k, cos, sin) if kernels else forward.runner(OP)(q, k, cos, sin, plan)
+
+    return call
+
+
+_SITE = CallSite(OP, bind, takes_dtensors=True)
 
 
 def compute(formula: Formula, q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    """The pair of results, from PyTorch where the kernel does not take the call. Raises if the call is not valid."""
+    if (results := _SITE.call(formula, q, k, cos, sin)) is not None:
+        return results
     check(formula, q, k, cos, sin)
+    for name, x in (("q", q), ("k", k)):
+        if x is not None:
+            check_broadcast(formula.axis, name, x.shape, cos.shape, sin.shape)
+    if not torch.compiler.is_dynamo_compiling():
+        cos, sin = (table.clone() if table.is_inference() else table for table in (cos, sin))
     return reference.rotate(formula, q, k, cos, sin)
+
+
+def _unsupported(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> str | None:
+    if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
+        return "the angles need a gradient"
+    if cos.dtype is not sin.dtype:
+        return "cos and sin differ in dtype"
+    if k is not None and k.shape[-1] != q.shape[-1]:
+        return "q and k differ in width"
+    if q.ndim > 4 or (k is not None and k.ndim > 4):
+        return "an input has more than four dimensions"
+    if not cos.shape[-1] or q.shape[-1] > _WIDEST:
+        return f"the kernel turns 2 to {_WIDEST} columns"
+    return None
+
+
+def _on_shards(formula: Formula, q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    """Ranks must not differ in whether they communicate, so a shard is never handed back to the caller."""
+    inputs = [q] if k is None else [q, k]
+    if not all(_is_sharded_to_match(formula.axis, x, table) for x in inputs for table in (cos, sin)):
+        return leave_to_torch(OP, "an argument is a DTensor")
+    cos, sin = cos.to_local(), sin.to_local()
+
+    def turn(x: Any, dtype: torch.dtype | None) -> Any:
+        local = formula._replace(q_dtype=dtype, contiguous=True)
+        return dtensor.on_shards(lambda shard: compute(local, shard, None, cos, sin)[0], (x,))
+
+    return turn(q, formula.q_dtype), None if k is None else turn(k, formula.k_dtype)
+
+
+def _is_sharded_to_match(axis: int | None, x: Any, table: Any) -> bool:
+    """Whether each rank holds whole heads, and the angles of just those heads, which need no gradient."""
+    if not (dtensor.runs_locally((x,)) and dtensor.runs_locally((table,)) and x.device_mesh == table.device_mesh):
+        return False
+    shape, own_axes = with_axis(table.shape, axis, 1), with_axis(range(table.ndim), axis, -1)
+    if not plans.fits(shape, x.shape) or (table.requires_grad and torch.is_grad_enabled()):
+        return False
+    for placement, of_table in zip(x.placements, table.placements, strict=True):
+        place = -1 if placement.is_replicate() else placement.dim % x.ndim - x.ndim + len(shape)
+        varies = place >= 0 and shape[place] != 1
+        if not (of_table.is_shard(own_axes[place]) if varies else of_table.is_replicate()):
+            return False
+    return True
+
+
+_Kernels = tuple[Slot, BoundBackward, int | None]  # the two directions, and the input that needs no gradient
+
+
+class TunedRotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: _Kernels, plan: Plan, q: Tensor, k: Any, cos: Tensor, sin: Tensor) -> Any:
+        forward, backward, constant = kernels
+        results = forward.runner(OP)(q, k, cos, sin, plan)
+        ctx.bound = backward, plan
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(cos, sin)
+        if constant is not None:
+            ctx.mark_non_differentiable(results[constant])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad_q: Tensor | None, grad_k: Tensor | None) -> Any:
+        if grad_q is not None or grad_k is not None:
+            backward, plan = ctx.bound
+            grad_q, grad_k = backward.run((grad_q, grad_k, *ctx.saved_tensors), plan)
+        return None, None, grad_q, grad_k, None, None
+
+
+_apply = torch_internals.bare_apply(TunedRotary)

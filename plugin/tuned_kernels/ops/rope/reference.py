@@ -1,10 +1,13 @@
 """Rotary in plain PyTorch, which serves what no kernel takes, and checks the tuner's candidates."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tuned_kernels.ops.rope.formula import Formula, turned_columns
-from tuned_kernels.ops.rope.keys import Angles, Pairing
+from tuned_kernels.ops.rope.keys import Angles, Pairing, RotaryBackwardKey, RotaryForwardKey, Rotation
+from tuned_kernels.ops.rope.plans import Plan
 
 
 def rotate(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -13,6 +16,35 @@ def rotate(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tens
         _laid_out(formula, _turn(formula, q, cos, sin, formula.q_dtype or q.dtype), q),
         None if k is None else _laid_out(formula, _turn(formula, k, cos, sin, formula.k_dtype or k.dtype), k),
     )
+
+
+def forward(
+    key: RotaryForwardKey, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, plan: Plan
+) -> tuple[Tensor | None, ...]:
+    """What the forward's launcher returns."""
+    rotation, frame = key.rotation, plan.forward
+
+    def result(x: Tensor, dtype: torch.dtype, strides: Any) -> Tensor:
+        y = _turn(_formula(rotation, frame.axis), x, cos, sin, dtype)
+        return x.new_empty_strided(x.shape, strides, dtype=dtype).copy_(y)
+
+    sides = ((q, rotation.q_out, frame.q_strides), (k, rotation.k_out, frame.k_strides))
+    return tuple(None if x is None else result(x, getattr(torch, dtype), strides) for x, dtype, strides in sides)
+
+
+def backward(
+    key: RotaryBackwardKey, grad_q: Tensor | None, grad_k: Tensor | None, cos: Tensor, sin: Tensor, plan: Plan
+) -> tuple[Tensor | None, ...]:
+    """What the backward's launcher returns, in operators that autograd can follow."""
+    formula = _formula(key.rotation, plan.backward.axis)
+    return tuple(
+        None if grad is None else _turn(formula, grad, cos, sin, getattr(torch, dtype), back=True)
+        for grad, dtype in ((grad_q, key.rotation.q), (grad_k, key.rotation.k))
+    )
+
+
+def _formula(rotation: Rotation, axis: int | None) -> Formula:
+    return Formula(rotation.source, rotation.target, rotation.angles, rotation.reverse, rotation.at_end, axis)
 
 
 def _turn(formula: Formula, x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype, back: bool = False) -> Tensor:

@@ -1,0 +1,122 @@
+"""Launch the rotary kernel."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from tuned_kernels.ops.rope import plans
+from tuned_kernels.ops.rope.kernels import RotarySpec, rotate
+from tuned_kernels.ops.rope.keys import RotaryBackwardKey, RotaryConfig, RotaryForwardKey, Rotation
+from tuned_kernels.ops.rope.plans import Frame, Plan, Walk
+from tuned_kernels.runtime.build import Launch, Variant
+from tuned_kernels.runtime.device import Device
+from tuned_kernels.runtime.layout import VECTOR_BYTES, pointer, strided_layout
+
+RotaryKey = RotaryForwardKey | RotaryBackwardKey
+
+
+def pairs_in_unit(rotation: Rotation) -> int:
+    """A vector from each half of a head, or as many neighbours as one vector holds."""
+    vector, _ = plans.vectors(rotation)
+    if "interleaved" in (rotation.source, rotation.target):
+        return max(vector // 2, 1)
+    return math.gcd(vector, rotation.turned // 2)
+
+
+def _spec(key: RotaryKey, config: RotaryConfig, device: Device) -> RotarySpec:
+    """The backward is the transposed rotation, from the results' pairing to the inputs'."""
+    rotation, backward = key.rotation, isinstance(key, RotaryBackwardKey)
+    source, target = (rotation.target, rotation.source) if backward else (rotation.source, rotation.target)
+    vector, table_vector = plans.vectors(rotation)
+    kept, pairs = rotation.width - rotation.turned, pairs_in_unit(rotation)
+    return RotarySpec(
+        turned=rotation.turned,
+        turned_at=kept if rotation.at_end else 0,
+        kept=kept,
+        kept_at=0 if rotation.at_end else rotation.turned,
+        source_interleaved=source == "interleaved",
+        target_interleaved=target == "interleaved",
+        angles_interleaved=rotation.angles == "interleaved",
+        angles_shared=rotation.angles in ("half_width", "first_half"),
+        negated=rotation.reverse != backward,
+        transposed=backward,
+        vector=vector,
+        table_vector=table_vector,
+        pairs=pairs,
+        turning_units=rotation.turned // 2 // pairs,
+        copying_units=triton.cdiv(kept, 2 * vector),
+        tile=config.tile,
+        pdl=device.has_pdl,
+    )
+
+
+def dtypes(key: RotaryKey) -> tuple[str, str, str, str]:
+    """Those of the two tensors that a direction reads, and of the two that it writes."""
+    inputs, results = (key.rotation.q, key.rotation.k), (key.rotation.q_out, key.rotation.k_out)
+    return (*results, *inputs) if isinstance(key, RotaryBackwardKey) else (*inputs, *results)
+
+
+def variants(key: RotaryKey, config: RotaryConfig, device: Device) -> dict[str, Variant]:
+    spec = _spec(key, config, device)
+    q, k, q_out, k_out = (pointer(dtype, spec.vector) for dtype in dtypes(key))
+    table = pointer(key.rotation.table, spec.table_vector)
+    return {"main": Variant(rotate, (q, k, table, table, q_out, k_out), spec, config.warps, spec.pdl)}
+
+
+class RotaryLauncher:
+    def __init__(self, key: RotaryKey, config: RotaryConfig, device: Device, launches: dict[str, Launch]) -> None:
+        spec, (q, k, q_out, k_out) = _spec(key, config, device), dtypes(key)
+        self._launch, self._backward = launches["main"], spec.transposed
+        self._tile, self._units_in_row = spec.tile, spec.turning_units + spec.copying_units
+        self._q_dtype, self._k_dtype = getattr(torch, q_out), getattr(torch, k_out)
+        self._keeps_dtypes = (q, k) == (q_out, k_out)
+
+    def run(self, q: Any, k: Any, cos: Tensor, sin: Tensor, plan: Plan) -> tuple[Tensor | None, Tensor | None]:
+        """The results or, from their gradients, those of the inputs. One of `q` and `k` may be None."""
+        if self._backward:
+            frame, walk = plan.backward, plans.walk(plan.backward, plans.geometry(q, k, cos, sin))
+        else:
+            frame, _, walk = plan
+        addresses = (0 if q is None else q.data_ptr()) | (0 if k is None else k.data_ptr())
+        if walk is None or (addresses | cos.data_ptr() | sin.data_ptr()) % VECTOR_BYTES:
+            q, k, cos, sin, walk = _make_readable(frame, q, k, cos, sin)
+        scalars, common_rows, shares, q_alike, k_alike = walk
+        if q_alike and self._keeps_dtypes:
+            q_out = torch.empty_like(q)  # it parses no sizes, which takes half the time
+        else:
+            q_out = None if q is None else q.new_empty_strided(q.shape, frame.q_strides, dtype=self._q_dtype)
+        if k is None:
+            k_out = None
+        elif k_alike and self._keeps_dtypes:
+            k_out = torch.empty_like(k)
+        else:
+            k_out = k.new_empty_strided(k.shape, frame.k_strides, dtype=self._k_dtype)
+        programs = -(-common_rows * self._units_in_row // self._tile) * shares
+        self._launch(programs, 1, (q, k, cos, sin, q_out, k_out), *scalars)
+        return q_out, k_out
+
+
+def _make_readable(frame: Frame, q: Any, k: Any, cos: Tensor, sin: Tensor) -> tuple[Any, Any, Tensor, Tensor, Walk]:
+    """The operands, with a dense copy in place of each that the kernel cannot read, and their walk."""
+    q, k = (x if x is None or _is_readable(x, frame.vector) else _copy(x) for x in (q, k))
+    alike = (cos.shape, cos.stride()) == (sin.shape, sin.stride())
+    if not (alike and _is_readable(cos, frame.table_vector) and _is_readable(sin, frame.table_vector)):
+        # A new axis counts from the first, so tables of two ranks must have it before they meet.
+        if frame.axis is not None:
+            cos, sin, frame = cos.unsqueeze(frame.axis), sin.unsqueeze(frame.axis), frame._replace(axis=None)
+        cos, sin = map(_copy, torch.broadcast_tensors(cos, sin))
+    walk = plans.walk(frame, plans.geometry(q, k, cos, sin))
+    assert walk is not None
+    return q, k, cos, sin, walk
+
+
+def _is_readable(x: Tensor, vector: int) -> bool:
+    starts_aligned = x.data_ptr() % min(VECTOR_BYTES, vector * x.element_size()) == 0
+    return starts_aligned and x.stride(-1) == 1 and strided_layout(x.shape, x.stride(), vector) is not None
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)

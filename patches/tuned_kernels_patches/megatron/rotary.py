@@ -1,4 +1,4 @@
-"""Megatron's eager rotary. Packed sequences and context parallelism pick their angles, and then call the same function."""
+"""Megatron's eager rotary. Packed sequences and context parallelism pick their angles and call the same function."""
 
 import functools
 import inspect

@@ -24,8 +24,8 @@ _FEWEST_ELEMENTS = 4 * 2**20
 def bind(formula: Formula, gate: Tensor, up: Tensor | None = None, *, routed: bool = True) -> Bound | str:
     """The bound call takes these two operands.
 
-    If it is `routed`, it leaves a small call on two tensors to its caller, whose stock code is then the faster. A packed
-    input always pays, since its stock backward also joins the two gradients.
+    If it is `routed`, it leaves a small call on two tensors to its caller, whose stock code is then the faster. A
+    packed input always pays, since its stock backward also joins the two gradients.
     """
     check(formula, gate, up)
     operands = [gate] if up is None else [gate, up]

@@ -142,7 +142,7 @@ def gating_backward(
         tile_rows: tl.constexpr = spec.tile * spec.vector // spec.chunk
         rows = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
         factors = tl.load(weights + rows, rows < row_count).to(tl.float32)
-        sums = tl.zeros((tile_rows, spec.chunk), tl.float32)
+        sums = tl.full((tile_rows, spec.chunk), 0.0, tl.float32)
         for first in range(0, spec.width, spec.chunk):
             columns = first + tl.arange(0, spec.chunk)[None, :]
             where = (rows, columns, (rows < row_count) & (columns < spec.width))

@@ -7,8 +7,8 @@ from tuned_kernels.tuning.families import Config, Key
 
 # Which two of n columns are pair j: j and j + n/2, or 2j and 2j + 1.
 Pairing = Literal["halves", "interleaved"]
-# Where a table has the angles of pair j. With a pairing, each of the two results has an angle of its own. Otherwise both
-# take column j, of a table that is half as wide as the turned columns, or of one whose second half is never read.
+# Where a table has the angles of pair j. With a pairing, each of the two results has an angle of its own. Otherwise
+# both take column j, of a table that is half as wide as the turned columns, or of one whose second half is never read.
 Angles = Literal["halves", "interleaved", "half_width", "first_half"]
 
 

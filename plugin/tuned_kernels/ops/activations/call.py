@@ -18,7 +18,7 @@ from tuned_kernels.tuning.tuner import Slot
 
 _WIDEST = 2**26
 # Below this many elements, PyTorch's two operators cost the host less than a launch from Python saves the GPU.
-_FEWEST_ELEMENTS = 4 * 2**20
+FEWEST_ELEMENTS = 4 * 2**20
 
 
 def bind(formula: Formula, gate: Tensor, up: Tensor | None = None, *, routed: bool = True) -> Bound | str:
@@ -40,7 +40,7 @@ def bind(formula: Formula, gate: Tensor, up: Tensor | None = None, *, routed: bo
     forward, kernels = state.tuner.slot(GatingForwardKey(gating), where), None
     if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
         kernels = forward, BoundBackward(OP, state.tuner.slot(GatingBackwardKey(gating), where), _expected(gating))
-    fewest = max(state.limit("activation elements", _FEWEST_ELEMENTS, where) if routed and up is not None else 0, 1)
+    fewest = max(state.limit("activation elements", FEWEST_ELEMENTS, where) if routed and up is not None else 0, 1)
     calls, small = state.journal.calls, (OP, fallback.SMALL)
 
     def call(gate: Tensor, up: Tensor | None = None) -> Any:

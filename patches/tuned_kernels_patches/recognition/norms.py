@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from tuned_kernels.dispatch.site import Bound
 from tuned_kernels.ops.norms import call, reference
 from tuned_kernels.ops.norms.formula import Formula, describe
 from tuned_kernels.patching.registry import Declined
-from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, argument
+from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, argument, with_columns_outermost
 from tuned_kernels_patches.recognition.watching import REDUCTIONS, Watch
 
 _X, _GATE = argument(0), argument(1)
@@ -66,6 +66,11 @@ class NormPattern:
     def exact(self, formula: _Candidate, operands: Operands) -> Sequence[Tensor]:
         given: list[Any] = [name and operands[name] for name in formula.roles]
         return reference.normalize(describe(formula.formula, *given), *given, formula.formula.eps)[:1]  # type: ignore[call-arg]
+
+    transposed = staticmethod(with_columns_outermost)
+
+    def unsaved(self, names: Collection[str]) -> Collection[str]:
+        return ()
 
     def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
         formula, roles = match.formula

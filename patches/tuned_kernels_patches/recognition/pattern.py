@@ -1,6 +1,6 @@
 """What the engine needs to know of an op family."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,6 +18,11 @@ Normal = Callable[[Sequence[int]], Tensor]  # seeded float64 values of a shape
 def argument(place: int) -> str:
     """The name of a call's tensor argument, counting tensors only."""
     return f"<{place}>"
+
+
+def with_columns_outermost(operands: Operands) -> Operands:
+    """The same values, with the last two axes swapped in memory."""
+    return {name: each.mT.contiguous().mT if each.ndim > 1 else each for name, each in operands.items()}
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,12 @@ class Pattern(Protocol):
 
     def exact(self, formula: Any, operands: Operands) -> Sequence[Tensor]:
         """The formula's results in plain PyTorch, for float64 operands."""
+
+    def transposed(self, operands: Operands) -> Operands:
+        """Drawn operands whose axes are out of order in memory, to see whether the results' are too."""
+
+    def unsaved(self, names: Collection[str]) -> Collection[str]:
+        """Those of a call's operands that the op's backward does not need."""
 
     def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
         """A bound call that takes these operands in order and returns what the code does, or a fallback reason."""

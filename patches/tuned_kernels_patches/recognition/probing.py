@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from tuned_kernels_patches.recognition.pattern import Match, Operands, Pattern
 from tuned_kernels_patches.recognition.watching import Stopped, Watch
 
 Stock = Callable[[Operands], object]
+Found = TypeVar("Found")
 
 _TOLERANCE = 1e-5
 
@@ -21,10 +22,17 @@ def recognise(pattern: Pattern, stock: Stock, operands: Operands) -> Match:
     """Only the operands' shapes, dtypes and devices are read. Raises `Declined`."""
     device = next(iter(operands.values())).device
     autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    # A new thread is outside of checkpointing, autocast, tracing, inference mode and a default device.
+    return in_isolation(lambda: _Probe(pattern, stock, operands).run(device, autocast))
+
+
+def in_isolation(probe: Callable[[], Found]) -> Found:
+    """On a new thread, which is outside of checkpointing, autocast, tracing, inference mode and a default device.
+
+    Whatever stops the probe is raised as `Declined`.
+    """
     with ThreadPoolExecutor(1, "tuned-kernels-probe") as thread:
         try:
-            return thread.submit(_Probe(pattern, stock, operands).run, device, autocast).result()
+            return thread.submit(probe).result()
         except Declined:
             raise
         except Stopped as stopped:
@@ -110,11 +118,13 @@ class _Probe:
         return frozenset(name for name, each in alike.items() if each.untyped_storage().data_ptr() in addresses)
 
     def _keeps_order(self, operands: Operands) -> bool:
-        transposed = {name: each.mT.contiguous().mT if each.ndim > 1 else each for name, each in operands.items()}
         try:
-            return not self._call(transposed)[0][0].is_contiguous()
+            kept = {not each.is_contiguous() for each in self._call(self._pattern.transposed(operands))[0]}
         except RuntimeError:  # its own `view` needs a contiguous input
             return False
+        if len(kept) > 1:
+            raise Declined("its results do not lie in memory alike")
+        return kept.pop()
 
 
 def _close(results: Sequence[Tensor], exact: Sequence[Tensor], tolerance: float) -> bool:

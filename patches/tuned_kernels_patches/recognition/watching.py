@@ -8,6 +8,8 @@ from torch.overrides import TorchFunctionMode
 REDUCTIONS = frozenset(
     {"mean", "sum", "var", "std", "var_mean", "norm", "linalg_norm", "linalg_vector_norm", "rms_norm"}
 )
+_AXIS_PLACES = {"chunk": 2, "split": 2, "unbind": 1}  # where each has `dim` among its arguments
+SLICING = frozenset({"getitem", *_AXIS_PLACES})
 _ALWAYS_ALLOWED = {
     *("dtype", "shape", "size", "ndim", "dim", "is_floating_point"),
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"),
@@ -56,13 +58,35 @@ class Watch(TorchFunctionMode):
             sizes = [*map(_RowCount, args[0].shape[:-1]), *args[0].shape[-1:]]
             axis = args[1] if len(args) > 1 else kwargs.get("dim")
             return tuple(sizes) if axis is None else sizes[axis]
+        if name in SLICING and not _slices_columns(name, args, kwargs):
+            raise Stopped("it takes its input apart along another axis than the last")
         self.numbers.update(each for each in (*args, *kwargs.values()) if isinstance(each, float))
         if name in REDUCTIONS and args and isinstance(args[0], Tensor) and args[0].ndim:
             self.reduced_widths.add(args[0].shape[-1])
         return function(*map(_plain, args), **{keyword: _plain(value) for keyword, value in kwargs.items()})
 
 
+def _slices_columns(name: str, args: Any, kwargs: Any) -> bool:
+    """A probe has few rows, so it could not show what becomes of the others."""
+    rank = args[0].ndim
+    if name != "getitem":
+        axis = args[_AXIS_PLACES[name]] if len(args) > _AXIS_PLACES[name] else kwargs.get("dim", 0)
+        return axis in (-1, rank - 1)
+    *leading, last = args[1] if isinstance(args[1], tuple) else (args[1],)
+    if not all(map(_takes_all, leading)):
+        return False
+    reaches_columns = any(each is ... for each in leading) or sum(each is not None for each in leading) == rank - 1
+    bounds = (last.start, last.stop, last.step) if isinstance(last, slice) else (last,)
+    return _takes_all(last) or (reaches_columns and all(each is None or type(each) is int for each in bounds))
+
+
+def _takes_all(index: Any) -> bool:
+    return (
+        index is None or index is ... or (isinstance(index, slice) and index.start is index.stop is index.step is None)
+    )
+
+
 def _plain(value: Any) -> Any:
     if type(value) in (tuple, list):
-        return [_plain(each) for each in value]
+        return type(value)(map(_plain, value))
     return int.__index__(value) if isinstance(value, _RowCount) else value

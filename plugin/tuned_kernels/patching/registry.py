@@ -8,9 +8,9 @@ import itertools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import CellType, ModuleType
 from typing import Any, Literal
 
 from tuned_kernels.patching.imports import when_imported
@@ -18,6 +18,8 @@ from tuned_kernels.reporting.journal import summarize
 
 _TARGET = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 _INHERITED = object()
+
+Alias = tuple[ModuleType, str]
 
 
 class Declined(Exception):
@@ -31,6 +33,7 @@ class Patch:
     make: Callable[[Any], Any]
     owner: type | None = None  # the class itself, where the target only describes it
     offered: bool = False  # it gives way to a patch of the user's on its target
+    cell_of: Callable[[Any], CellType | None] | None = None  # see `offer_function`
     state: Literal["applied", "pending", "skipped"] = "pending"
     reason: str = ""
     original: Any = None
@@ -87,9 +90,21 @@ class Registry:
         """
         target = f"{owner.__module__}:{owner.__qualname__}.{attribute}"
         if not any(other.target == target and other.owner in (None, owner) for other in self._patches.values()):
-            names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
-            name = next(each for each in names if each not in self._patches)
+            name = self._free_name(name)
             self._patches[name] = Patch(name, target, functools.partial(make, name), owner, offered=True)
+            self._start(self._patches[name])
+
+    def offer_function(
+        self, name: str, target: str, make: Callable[[str, Any], Any], cell_of: Callable[[Any], CellType | None]
+    ) -> None:
+        """The same for one of the hundreds of functions that a framework's models define.
+
+        Only its aliases of the same name are replaced, as a search for the others takes a pass over every global. Where
+        the target is an object that wraps the function, `cell_of(object)` gives the closure cell to patch in its place.
+        """
+        if not any(other.target == target for other in self._patches.values()):
+            name = self._free_name(name)
+            self._patches[name] = Patch(name, target, functools.partial(make, name), offered=True, cell_of=cell_of)
             self._start(self._patches[name])
 
     def is_in_force(self, name: str, replacement: Any) -> bool:
@@ -114,8 +129,9 @@ class Registry:
 
     def undo(self) -> None:
         self._skip_reason = None
+        aliases = list(_references(*(each.replacement for each in self._patches.values() if each.changed)))
         for patch in reversed(self._patches.values()):
-            self._restore(patch)
+            self._restore(patch, aliases)
             patch.state, patch.reason = "pending", ""
         for callback in self.after_change:
             callback()
@@ -135,6 +151,10 @@ class Registry:
             {"name": each.name, "target": each.target, "state": each.state, "reason": reason(each)} for each in patches
         ]
         return rows + [row for more in self.more_rows for row in more()]
+
+    def _free_name(self, name: str) -> str:
+        names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+        return next(each for each in names if each not in self._patches)
 
     def _start(self, patch: Patch) -> None:
         if self._skip_reason is None:
@@ -189,9 +209,9 @@ class Registry:
             patch.state = "applied"
 
     def _replace(self, patch: Patch, owner: Any, attribute: str) -> None:
-        for other in self._patches.values():
-            if any(place is owner and name == attribute for place, name, _ in other.changed):
-                raise ValueError(f"patch {other.name!r} already has this target, as {other.target}")
+        if patch.cell_of and (cell := patch.cell_of(getattr(owner, attribute))):
+            owner, attribute = cell, "cell_contents"
+        self._claim(patch, owner, attribute)
         original = inspect.getattr_static(owner, attribute) if isinstance(owner, type) else getattr(owner, attribute)
         bound = isinstance(original, staticmethod | classmethod)
         replacement = patch.make(original.__func__ if bound else original)
@@ -204,18 +224,35 @@ class Registry:
             self._originals[replacement] = original
         places = [(owner, attribute)]
         if _has_aliases(owner, original):
-            patch.borrowed = any(_references(replacement))
-            places += [place for place in _references(original) if place != (owner, attribute)]
+            patch.borrowed = not patch.cell_of and any(_references(replacement))
+            aliases = _namesakes(original, attribute) if patch.cell_of else _references(original)
+            places += [place for place in aliases if place != (owner, attribute)]
         for place, name in places:
-            held = vars(place).get(name, _INHERITED)
+            held = _held(place, name)
             setattr(place, name, replacement)
             patch.changed.append((place, name, held))
 
-    def _restore(self, patch: Patch) -> None:
+    def _claim(self, patch: Patch, owner: Any, attribute: str) -> None:
+        """Two targets may be names for one thing. A built-in patch then gives way to the user's, as it does for one."""
+        value = getattr(owner, attribute)
+        for other in self._patches.values():
+            is_alias = _has_aliases(owner, value) and (value is other.original or value is other.replacement)
+            has_place = any(place is owner and name == attribute for place, name, _ in other.changed)
+            if has_place or (is_alias and other.offered and other.changed and not patch.offered):
+                taken = f"patch {other.name!r} already has this target, as {other.target}"
+                if patch.offered:
+                    raise Declined(taken)
+                if not other.offered:
+                    raise ValueError(taken)
+                self._restore(other)
+                other.state, other.reason = "skipped", f"it has given way to patch {patch.name!r}"
+
+    def _restore(self, patch: Patch, aliases: Iterable[Alias] | None = None) -> None:
+        """`aliases` spares a search: it has at least each global that holds the replacement."""
         if not patch.changed:
             return
         for owner, attribute, held in reversed(patch.changed):
-            if vars(owner).get(attribute) is not patch.replacement:
+            if _held(owner, attribute) is not patch.replacement:
                 continue  # someone has patched over it since, and theirs is not ours to remove
             if held is _INHERITED:
                 delattr(owner, attribute)
@@ -223,7 +260,9 @@ class Registry:
                 setattr(owner, attribute, held)
         if _has_aliases(patch.changed[0][0], patch.original):
             # Aliases made while it was patched. Those of a borrowed function may mean that function itself.
-            for module, name in _references(patch.replacement):
+            for module, name in _references(patch.replacement) if aliases is None else aliases:
+                if _held(module, name) is not patch.replacement:
+                    continue
                 if not patch.borrowed or (name == patch.changed[0][1] != getattr(patch.replacement, "__name__", name)):
                     setattr(module, name, patch.original)
         patch.changed = []
@@ -238,10 +277,22 @@ def _has_aliases(owner: Any, original: Any) -> bool:
     return isinstance(owner, ModuleType) and callable(original)
 
 
-def _references(value: Any) -> Iterator[tuple[ModuleType, str]]:
-    for module in list(sys.modules.values()):
-        if isinstance(module, ModuleType):
-            # Not `vars`, which would set off a lazy module's import.
-            for name, held in list(object.__getattribute__(module, "__dict__").items()):
-                if held is value:
-                    yield module, name
+def _held(owner: Any, attribute: str) -> Any:
+    return owner.cell_contents if isinstance(owner, CellType) else vars(owner).get(attribute, _INHERITED)
+
+
+def _references(*values: Any) -> Iterator[Alias]:
+    wanted = set(map(id, values))
+    for module, names in _namespaces():
+        if not wanted.isdisjoint(map(id, names.values())):
+            yield from [(module, name) for name, held in list(names.items()) if id(held) in wanted]
+
+
+def _namesakes(value: Any, name: str) -> list[Alias]:
+    return [(module, name) for module, names in _namespaces() if names.get(name) is value]
+
+
+def _namespaces() -> list[tuple[ModuleType, dict[str, Any]]]:
+    """Not by `vars`, which would set off a lazy module's import."""
+    modules = [each for each in list(sys.modules.values()) if isinstance(each, ModuleType)]
+    return [(module, object.__getattribute__(module, "__dict__")) for module in modules]

@@ -19,7 +19,7 @@ def on_dtensors(rank, join):
     mesh = init_device_mesh("cpu", (2,))
 
     def check(op, exact_function, operands, dims):
-        """How many calls the kernel took, and whether the ranks communicated, once all results are known to be right."""
+        """Check all results. Returns how many calls the kernel took, and whether the ranks communicated."""
         placed = [
             distribute_tensor(each.detach(), mesh, [Replicate() if dim is None else Shard(dim)])
             for each, dim in zip(operands, dims, strict=True)

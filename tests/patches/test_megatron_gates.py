@@ -205,6 +205,23 @@ def a_direct_call_that_autograd_follows_is_left_to_megatron(tk):
 
 
 @case
+def code_that_is_compiled_still_traces_the_stock_functions_in_one_graph(tk):
+    from megatron.core.fusions import fused_bias_swiglu
+    from megatron.core.models.common.embeddings import rope_utils
+
+    from helpers import randn
+
+    def layer(x, freqs):
+        return fused_bias_swiglu.swiglu(rope_utils._apply_rotary_pos_emb_bshd(x, freqs, False, mscale=1.5))
+
+    operands = randn(5, 2, 3, 16, grad=False), randn(5, 1, 1, 16, grad=False)
+    with torch.compiler.set_stance("default"):
+        y = torch.compile(layer, fullgraph=True, backend="eager")(*operands)
+    torch.testing.assert_close(y, layer(*operands))
+    assert [tk.report().calls[op] for op in ("rotary", "gated_activation")] == [{"triton": 1, "torch": 1}] * 2
+
+
+@case
 def megatrons_own_kernels_keep_only_what_ours_do_not_do(tk):
     from gates import exact_gated
     from helpers import randn

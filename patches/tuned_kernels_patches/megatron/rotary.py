@@ -39,8 +39,9 @@ def rotating(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @functools.wraps(original)
     def apply_rotary(t: Tensor, freqs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
-        is_valid = len(args) <= len(names) == len(options) and kwargs.keys().isdisjoint(names[: len(args)])
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        options = {**defaults, **given}
+        is_valid = len(given) == len(args) + len(kwargs) and len(options) == len(names)
         formula = _formula(options) if is_valid else "the arguments do not fit Megatron's function"
         if isinstance(formula, str):
             leave_to_torch(OP, formula)

@@ -1,8 +1,11 @@
 """Stand in for a forward or a function, on the calls that a probe has shown to be one of a family's formulas."""
 
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Sequence
+import operator
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -13,14 +16,14 @@ from tuned_kernels.dispatch import fallback, in_place
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, CallSite
 from tuned_kernels.patching.registry import Declined
+from tuned_kernels.state import current
 from tuned_kernels_patches.recognition import probing, reading
 from tuned_kernels_patches.recognition.pattern import Match, Operands, Pattern, argument
 
 Function = Callable[..., Any]
 
-_MOST_PROBES = 256  # for one class, against an argument or attribute that changes at every call
+_MOST_PROBES = 256  # for one patch, against an argument or attribute that changes at every call
 _ABSENT = object()
-_ALL_ABSENT = itertools.repeat(_ABSENT)
 _NO_LAYER = torch.nn.Module()
 
 
@@ -56,21 +59,29 @@ def for_function(pattern: Pattern, patch: str, original: Function) -> Function:
     return function
 
 
-class _NewTensors(Exception):
-    """The layer holds a tensor that the call site has not been given as an operand."""
+class _NotSurveyed(Exception):
+    """A call has no bound call yet, and its layer may have attributes that the guard does not cover yet."""
 
 
 class _Recogniser:
-    """The call site of one class or function. Its guard covers all that the code reads, and a probe binds each call."""
+    """The call site of one class or function. Its guard covers all that the code reads, and a probe binds each call.
+
+    Most names in the code are those of tensors' methods, so the guard covers only those that the class or some instance
+    has. Code that cannot tell whether an attribute exists has not read one that the probed layer lacked.
+    """
 
     def __init__(self, pattern: Pattern, patch: str, original: Function, owner: type | None) -> None:
         self._pattern, self._patch, self._original, self._owner = pattern, patch, original, owner
         self._name = (owner or original).__name__
         self._site = CallSite(pattern.op, self._bind, pattern.fixed_dims, takes_dtensors=True)
         self._code = reading.read(original, owner)
-        self._held: tuple[str, ...] = ()  # the attributes, among those that the code may read, that have been tensors
-        self._flags = self._code.attributes  # the others
-        self._probes = 0
+        self._held: list[str] = []  # the attributes that have been tensors, which are operands
+        self._flags: list[str] = []  # those that are constants
+        self._paths = ["__class__"]  # from a layer to its flags, and then to the code of its methods and properties
+        self._read_flags = self._read_outside = operator.attrgetter("__class__")
+        self._asks = False
+        self._lock = threading.RLock()  # DataParallel's threads all make their first calls at once
+        self._surveyor: int | None = None  # the thread that has surveyed its layer, and may bind its call
 
     def accepted(self) -> "_Recogniser":
         if self._code.refusal:
@@ -79,46 +90,67 @@ class _Recogniser:
 
     def call(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result; or None, counted with its reason, if the stock code must run."""
-        if not self._code.is_current():
-            self._read_again()
-        if self._code.refusal:
-            return leave_to_torch(self._pattern.op, f"{self._name}: {self._code.refusal}")
-        own = layer.__dict__
-        if len(args) == 1 and not kwargs:
-            arguments, operands = None, [*args]
-        else:
+        arguments, operands = None, args
+        if kwargs or len(args) != 1:
             values = (*args, *kwargs.values())
             arguments = (tuple([Tensor if isinstance(each, Tensor) else each for each in values]), *kwargs)
-            operands = [each for each in values if isinstance(each, Tensor)] or [None]
+            operands = tuple([each for each in values if isinstance(each, Tensor)]) or (None,)
         for name in self._held:
-            operands.append(getattr(layer, name, None))
-        flags = tuple(map(own.get, self._flags, _ALL_ABSENT))
-        registered = (*own["_parameters"], *own["_buffers"], *own["_modules"])
+            operands += (getattr(layer, name, None),)
         try:
-            return self._site.call((arguments, flags, registered, self._code.asks and tuple(own)), *operands)
-        except _NewTensors:
-            return self.call(layer, args, kwargs)
+            flags, outside = self._read_flags(layer), self._read_outside(self._code.holders)
+        except AttributeError:
+            flags = tuple([_follow(layer, path) for path in self._paths])
+            outside = tuple([_follow(self._code.holders, path) for path in self._code.paths])
+        constants = (arguments, flags, outside, self._asks and _attribute_names(layer), len(operands))
+        try:
+            return self._site.call(constants, *operands)
+        except _NotSurveyed:
+            pass
+        with self._lock:
+            try:
+                self._survey(layer)
+                return self.call(layer, args, kwargs)
+            finally:
+                self._surveyor = None
 
-    def _read_again(self) -> None:
-        """A method, a global or an attribute of the class has been replaced."""
-        earlier, self._code = self._code, reading.read(self._original, self._owner)
-        if not self._code.reads_as(earlier):
-            self._hold(())
-
-    def _hold(self, names: Sequence[str]) -> None:
-        self._held, self._flags = tuple(names), tuple(name for name in self._code.attributes if name not in names)
-        self._site.forget()
+    def _survey(self, layer: Any) -> None:
+        """Read the code again, as a script may have replaced a part of it, and widen the guard to this layer."""
+        code, own, present = reading.read(self._original, self._owner), vars(layer), _attribute_names(layer)
+        inherited = set(dir(self._owner)) - set(dir(torch.nn.Module))
+        held, flags, behaviours = [], [], ["__class__"]
+        for name in sorted(code.attributes & {*present, *self._flags, *self._held, *inherited}):
+            shared = inspect.getattr_static(self._owner, name, None) if name in inherited else None
+            if inspect.isdatadescriptor(shared):  # such as a parametrized weight, which must be computed only once
+                behaviours.append(f"__class__.{name}")
+            elif inspect.isfunction(shared) or isinstance(shared, classmethod):
+                behaviours.append(f"{name}.__func__")
+                code.refusal = f"an instance has a {name} of its own" if name in own else code.refusal
+            elif name in self._held or _is_operand(getattr(layer, name, _ABSENT), name in present and name not in own):
+                held.append(name)
+            elif isinstance(shared, Hashable):  # the class's code has been refused for any other
+                flags.append(name)
+        if (held, flags + behaviours, code.paths) != (self._held, self._paths, self._code.paths):
+            self._site.forget()
+        self._code, self._held, self._flags, self._paths = code, held, flags, flags + behaviours
+        self._surveyor = threading.get_ident()
+        self._read_flags, self._read_outside = operator.attrgetter(*self._paths), operator.attrgetter(*code.paths)
+        self._asks = not code.attributes.isdisjoint(reading.ASKING_FOR_ATTRIBUTES)
 
     def _bind(self, constants: Any, *given: Tensor | None) -> Bound | str:
-        arguments, flags, registered, present = constants
-        attributes = {name: value for name, value in zip(self._flags, flags, strict=True) if value is not _ABSENT}
-        # A parameter that is None here may be a tensor in another instance.
-        if new := [name for name in self._flags if name in registered or isinstance(attributes.get(name), Tensor)]:
-            self._hold([*self._held, *new])
-            raise _NewTensors
+        if self._surveyor != threading.get_ident():
+            raise _NotSurveyed
+        if self._code.refusal:
+            return f"{self._name}: {self._code.refusal}"
+        arguments, flags, _, present, _ = constants
+        attributes = {name: None for name in self._held if not present or name in present}
+        for name, value in zip(self._flags, flags if self._flags else (), strict=False):
+            if value is not _ABSENT and value is not getattr(
+                self._owner, name, _ABSENT
+            ):  # the class's were read as code
+                attributes[name] = value
         names = [*map(argument, range(len(given) - len(self._held))), *self._held]
         operands = dict(zip(names, given, strict=True))
-        attributes |= {name: None for name in self._held if not present or name in (*registered, *present)}
         try:
             match = self._probe(arguments or ((Tensor,),), attributes, operands)
         except Declined as declined:
@@ -140,8 +172,10 @@ class _Recogniser:
                 raise Declined(f"it reads {name}, which is a {type(value).__name__}")
         if not all(each.is_floating_point() for each in tensors.values()):
             raise Declined("it reads a tensor that is not floating-point")
-        self._probes += 1
-        if self._probes > _MOST_PROBES:
+        if first.is_cuda and torch.is_autocast_enabled() and torch.cuda.is_current_stream_capturing():
+            raise ValueError("a first call under autocast needs the GPU for its probe, and a graph is being captured")
+        current().probes[self._patch] += 1
+        if current().probes[self._patch] > _MOST_PROBES:
             raise Declined("its arguments or attributes keep changing")
 
         def stock(drawn: Operands) -> Any:
@@ -157,3 +191,18 @@ class _Recogniser:
             return self._original(twin, *args, **kwargs)
 
         return probing.recognise(self._pattern, stock, tensors)
+
+
+def _attribute_names(layer: Any) -> tuple[str, ...]:
+    return (*vars(layer), *layer._parameters, *layer._buffers, *layer._modules)
+
+
+def _is_operand(value: Any, is_registered: bool) -> bool:
+    """A parameter that is None here may be a tensor in another instance. A scalar may be a float there."""
+    return (isinstance(value, Tensor) and value.ndim > 0) or (value is None and is_registered)
+
+
+def _follow(holder: Any, path: str) -> Any:
+    """What a dotted path leads to or, if it ends early, the last thing on it."""
+    first, *rest = path.split(".")
+    return functools.reduce(lambda each, name: getattr(each, name, each), rest, getattr(holder, first, _ABSENT))

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from tuned_kernels.ops.activations.kernels import GatingSpec, gating_backward, gating_forward
 from tuned_kernels.ops.activations.keys import Gating, GatingBackwardKey, GatingConfig, GatingForwardKey
+from tuned_kernels.runtime import torch_internals
 from tuned_kernels.runtime.build import Launch, Variant
 from tuned_kernels.runtime.device import Device
-from tuned_kernels.runtime.layout import VECTOR_BYTES, RowReader, aligned, itemsize, pointer
+from tuned_kernels.runtime.layout import VECTOR_BYTES, RowReader, aligned, dense_strides, itemsize, pointer
 
 
 def vector_of(gating: Gating) -> int:
@@ -41,12 +42,6 @@ def _pointers(gating: Gating) -> tuple[tuple[str, int], ...]:
     return gate, up, (gating.bias or "float32", VECTOR_BYTES), pointer(gating.weights or "float32", 1), y
 
 
-def _dense_like(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous():
-        return torch.empty_like(tensor)  # parsing the keyword takes longer than this test
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
-
-
 class _GatingLauncher:
     """What both directions have."""
 
@@ -64,7 +59,7 @@ class _GatingLauncher:
         self._read_gate = RowReader(gating.input_width, gating.gate, spec.vector).read
         self._read_up = RowReader(gating.input_width, gating.up, spec.vector).read
         self._read_grad_y = RowReader(gating.width, gating.y, spec.vector).read
-        self._y_dtype, self._y_is_like_gate = getattr(torch, gating.y), gating.y == gating.gate and not gating.packed
+        self._y_dtype, self._empty = getattr(torch, gating.y), torch_internals.allocator(device.place)
 
 
 class GatingForward(_GatingLauncher):
@@ -75,13 +70,10 @@ class GatingForward(_GatingLauncher):
 
     def run(self, gate: Tensor, up: Tensor | None, bias: Tensor | None, weights: Tensor | None) -> Tensor:
         """`gate` is not empty. With no `up` it packs both. `weights` has its shape, but one column."""
-        rows = gate.numel() // self._input_width
+        rows, shape = gate.numel() // self._input_width, (*gate.shape[:-1], self._width)
         gate, gate_layout = self._read_gate(gate)
         up, up_layout = (gate, gate_layout) if up is None else self._read_up(up)
-        if self._y_is_like_gate:
-            y = _dense_like(gate)
-        else:
-            y = gate.new_empty((*gate.shape[:-1], self._width), dtype=self._y_dtype)
+        y = self._empty(shape, dense_strides(shape), self._y_dtype)
         tensors = (gate, up, None if bias is None else aligned(bias), None if weights is None else weights.contiguous())
         self._launch(-(-rows * self._width // self._in_tile), 1, (*tensors, y), gate_layout, up_layout, rows)
         return y
@@ -99,12 +91,12 @@ class GatingBackward(_GatingLauncher):
         self, gate: Tensor, up: Tensor | None, bias: Tensor | None, weights: Tensor | None, grad_y: Tensor
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The gradients of gate, up and weights. That of a packed input is one tensor, and comes first."""
-        rows, packed = gate.numel() // self._input_width, up is None
+        rows, shape, packed = gate.numel() // self._input_width, tuple(gate.shape), up is None
         gate, gate_layout = self._read_gate(gate)
         up, up_layout = (gate, gate_layout) if up is None else self._read_up(up)
         grad_y, grad_y_layout = self._read_grad_y(grad_y)
-        grad_gate = _dense_like(gate)
-        grad_up = grad_gate if packed else _dense_like(up)
+        grad_gate = self._empty(shape, dense_strides(shape), gate.dtype)
+        grad_up = grad_gate if packed else self._empty(shape, grad_gate.stride(), up.dtype)
         if weights is None:
             grad_weights, programs = None, -(-rows * self._width // self._in_tile)
         else:

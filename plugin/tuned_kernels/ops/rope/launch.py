@@ -11,6 +11,7 @@ from tuned_kernels.ops.rope import plans
 from tuned_kernels.ops.rope.kernels import RotarySpec, rotate
 from tuned_kernels.ops.rope.keys import RotaryBackwardKey, RotaryConfig, RotaryForwardKey, Rotation
 from tuned_kernels.ops.rope.plans import Frame, Plan, Walk
+from tuned_kernels.runtime import torch_internals
 from tuned_kernels.runtime.build import Launch, Variant
 from tuned_kernels.runtime.device import Device
 from tuned_kernels.runtime.layout import VECTOR_BYTES, pointer, strided_layout
@@ -68,11 +69,11 @@ def variants(key: RotaryKey, config: RotaryConfig, device: Device) -> dict[str, 
 
 class RotaryLauncher:
     def __init__(self, key: RotaryKey, config: RotaryConfig, device: Device, launches: dict[str, Launch]) -> None:
-        spec, (q, k, q_out, k_out) = _spec(key, config, device), dtypes(key)
+        spec, (_, _, q_out, k_out) = _spec(key, config, device), dtypes(key)
         self._launch, self._backward = launches["main"], spec.transposed
         self._tile, self._units_in_row = spec.tile, spec.turning_units + spec.copying_units
         self._q_dtype, self._k_dtype = getattr(torch, q_out), getattr(torch, k_out)
-        self._keeps_dtypes = (q, k) == (q_out, k_out)
+        self._empty = torch_internals.allocator(device.place)
 
     def run(self, q: Any, k: Any, cos: Tensor, sin: Tensor, plan: Plan) -> tuple[Tensor | None, Tensor | None]:
         """The results or, from their gradients, those of the inputs. One of `q` and `k` may be None."""
@@ -83,17 +84,9 @@ class RotaryLauncher:
         addresses = (0 if q is None else q.data_ptr()) | (0 if k is None else k.data_ptr())
         if walk is None or (addresses | cos.data_ptr() | sin.data_ptr()) % VECTOR_BYTES:
             q, k, cos, sin, walk = _make_readable(frame, q, k, cos, sin)
-        scalars, common_rows, shares, q_alike, k_alike = walk
-        if q_alike and self._keeps_dtypes:
-            q_out = torch.empty_like(q)  # it parses no sizes, which takes half the time
-        else:
-            q_out = None if q is None else q.new_empty_strided(q.shape, frame.q_strides, dtype=self._q_dtype)
-        if k is None:
-            k_out = None
-        elif k_alike and self._keeps_dtypes:
-            k_out = torch.empty_like(k)
-        else:
-            k_out = k.new_empty_strided(k.shape, frame.k_strides, dtype=self._k_dtype)
+        scalars, common_rows, shares, q_form, k_form = walk
+        q_out = None if q_form is None else self._empty(*q_form, self._q_dtype)
+        k_out = None if k_form is None else self._empty(*k_form, self._k_dtype)
         programs = -(-common_rows * self._units_in_row // self._tile) * shares
         self._launch(programs, 1, (q, k, cos, sin, q_out, k_out), *scalars)
         return q_out, k_out

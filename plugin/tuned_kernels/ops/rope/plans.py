@@ -25,7 +25,7 @@ class Frame(NamedTuple):
     table_vector: int
     axis: int | None
     q_strides: Sizes  # of the result
-    k_strides: Sizes | None
+    k_strides: Sizes  # empty if there is no k
 
 
 class Walk(NamedTuple):
@@ -34,8 +34,8 @@ class Walk(NamedTuple):
     scalars: tuple[Any, ...]  # its arguments after the pointers
     common_rows: int  # the greatest common divisor of the inputs' rows
     shares: int  # all rows, over that
-    q_alike: bool  # the result has the strides of the input
-    k_alike: bool
+    q_out: tuple[Sizes, Sizes] | None  # the result's shape and strides
+    k_out: tuple[Sizes, Sizes] | None
 
 
 class Plan(NamedTuple):
@@ -76,7 +76,7 @@ def plan(formula: Formula, rotation: Rotation, operands: Geometry) -> Plan | str
 
     def frame(contiguous: bool) -> Frame:
         q_out = _dense_strides(q_shape, q_strides, contiguous)
-        k_out = None if k_shape is None else _dense_strides(k_shape, k_strides, contiguous)
+        k_out = () if k_shape is None else _dense_strides(k_shape, k_strides, contiguous)
         return Frame(*vectors(rotation), formula.axis, q_out, k_out)
 
     forward = frame(formula.contiguous)
@@ -94,8 +94,9 @@ def walk(frame: Frame, operands: Geometry) -> Walk | None:
     q_rows, k_rows = (0 if shape is None else math.prod(shape[:-1]) for shape in (q_shape, k_shape))
     common = math.gcd(q_rows, k_rows)
     scalars = (*q, *k, q_rows, k_rows, q_rows // common, k_rows // common)
-    alike = q_strides == frame.q_strides, k_strides == frame.k_strides
-    return Walk(scalars, common, (q_rows + k_rows) // common, *alike)
+    q_out = None if q_shape is None else (tuple(q_shape), frame.q_strides)
+    k_out = None if k_shape is None else (tuple(k_shape), frame.k_strides)
+    return Walk(scalars, common, (q_rows + k_rows) // common, q_out, k_out)
 
 
 def fits(table: Sizes, shape: Sizes) -> bool:
@@ -129,7 +130,7 @@ def _table_strides(axis: int | None, table: Sizes, strides: Sizes, shape: Sizes)
 
 
 def _layouts(
-    frame: Frame, shape: Sizes, strides: Sizes, out_strides: Any, tables: Sequence[Sizes]
+    frame: Frame, shape: Sizes, strides: Sizes, out_strides: Sizes, tables: Sequence[Sizes]
 ) -> tuple[Layout, ...] | None:
     """Those of an input, its result and its angles, with the rows of all three in one order."""
     cos_shape, cos_strides, sin_shape, sin_strides = tables

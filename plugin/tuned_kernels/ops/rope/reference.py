@@ -1,13 +1,11 @@
 """Rotary in plain PyTorch, which serves what no kernel takes, and checks the tuner's candidates."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from tuned_kernels.ops.rope.formula import Formula, turned_columns
 from tuned_kernels.ops.rope.keys import Angles, Pairing, RotaryBackwardKey, RotaryForwardKey, Rotation
-from tuned_kernels.ops.rope.plans import Plan
+from tuned_kernels.ops.rope.plans import Plan, Sizes
 
 
 def rotate(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -24,7 +22,7 @@ def forward(
     """What the forward's launcher returns."""
     rotation, frame = key.rotation, plan.forward
 
-    def result(x: Tensor, dtype: torch.dtype, strides: Any) -> Tensor:
+    def result(x: Tensor, dtype: torch.dtype, strides: Sizes) -> Tensor:
         y = _turn(_formula(rotation, frame.axis), x, cos, sin, dtype)
         return x.new_empty_strided(x.shape, strides, dtype=dtype).copy_(y)
 

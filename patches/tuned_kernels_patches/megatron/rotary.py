@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.dispatch.fallback import leave_to_torch
-from tuned_kernels.dispatch.site import CallSite
+from tuned_kernels.dispatch import checks
+from tuned_kernels.dispatch.site import Bound, CallSite
 from tuned_kernels.ops.rope.call import bind
 from tuned_kernels.ops.rope.formula import OP, Formula
 from tuned_kernels.patching.registry import Declined
@@ -30,26 +30,42 @@ def register(offer: Callable[..., None], has: Callable[[str], bool]) -> None:
 
 
 def rotating(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    parameters = inspect.signature(original).parameters
-    names = list(parameters)[2:]
-    if list(parameters)[:2] != ["t", "freqs"] or not _OPTIONS.issuperset(names):
-        raise Declined(f"it has arguments whose meaning is not known: {', '.join(parameters)}")
-    defaults = {name: parameters[name].default for name in names}
-    serve = CallSite(OP, bind).call
+    signature = inspect.signature(original)
+    names = list(signature.parameters)
+    if names[:2] != ["t", "freqs"] or not _OPTIONS.issuperset(names[2:]):
+        raise Declined(f"it has arguments whose meaning is not known: {', '.join(names)}")
+    serve = CallSite(OP, functools.partial(_bind, signature)).call
 
     @functools.wraps(original)
-    def apply_rotary(t: Tensor, freqs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        options = {**defaults, **given}
-        is_valid = len(given) == len(args) + len(kwargs) and len(options) == len(names)
-        formula = _formula(options) if is_valid else "the arguments do not fit Megatron's function"
-        if isinstance(formula, str):
-            leave_to_torch(OP, formula)
-        elif results := serve(formula, t, None, *_tables(freqs, options.get("mscale", 1.0), t.dtype)):
-            return results[0]  # type: ignore[no-any-return]
-        return original(t, freqs, *args, **kwargs)
+    def apply_rotary(t: Tensor, freqs: Tensor, *args: Any, **kwargs: Any) -> Any:
+        y = serve((args, tuple(kwargs.items())), t, freqs)
+        return original(t, freqs, *args, **kwargs) if y is None else y
 
     return apply_rotary
+
+
+def _bind(signature: inspect.Signature, arguments: tuple[Any, Any], t: Tensor, freqs: Tensor) -> Bound | str:
+    given = signature.bind(t, freqs, *arguments[0], **dict(arguments[1]))
+    given.apply_defaults()
+    scale, formula = given.arguments.get("mscale", 1.0), _formula(given.arguments)
+    if isinstance(formula, str):
+        return formula
+    if not isinstance(scale, int | float):
+        return "mscale is not a number"
+    table = checks.floating("freqs", freqs).new_empty(freqs.shape[-1:], dtype=checks.floating("t", t).dtype)
+    turn = bind(formula, t, None, table, table.requires_grad_(freqs.requires_grad))
+    if isinstance(turn, str):
+        return turn
+
+    def call(t: Tensor, freqs: Tensor) -> Any:
+        cos, sin = torch.cos(freqs), torch.sin(freqs)
+        if scale != 1:
+            cos, sin = cos * scale, sin * scale
+        # Rounded as Megatron rounds them. Each layer saves its own tables, so wider ones would cost memory.
+        results = turn(t, None, cos.to(t.dtype), sin.to(t.dtype))
+        return None if results is None else results[0]
+
+    return call
 
 
 def _formula(options: dict[str, Any]) -> Formula | str:
@@ -66,11 +82,3 @@ def _formula(options: dict[str, Any]) -> Formula | str:
     if latent and options.get("mla_output_remove_interleaving"):
         return Formula("interleaved", "interleaved", "halves", reverse, contiguous=True)
     return Formula("interleaved" if latent else "halves", "halves", "halves", reverse, contiguous=True)
-
-
-def _tables(freqs: Tensor, scale: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Rounded as Megatron rounds them. Each layer saves its own, so wider ones would cost memory."""
-    cos, sin = freqs.cos(), freqs.sin()
-    if isinstance(scale, Tensor) or scale != 1:
-        cos, sin = cos * scale, sin * scale
-    return cos.to(dtype), sin.to(dtype)

@@ -22,14 +22,15 @@ from tuned_kernels_patches.recognition.pattern import Match, Operands, Pattern, 
 
 Function = Callable[..., Any]
 
-_MOST_PROBES = 256  # for one patch, against an argument or attribute that changes at every call
+MOST_PROBES = 256  # for one patch, against an argument or attribute that changes at every call
 _ABSENT = object()
-_NO_LAYER = torch.nn.Module()
+_PLAIN = frozenset({Tensor})
+NO_LAYER = torch.nn.Module()
 
 
 def for_forward(pattern: Pattern, owner: type, patch: str, original: Function) -> Function:
     """The replacement of a class's `forward`. Raises `Declined` if its code can reach more than plain PyTorch."""
-    recognisers = {owner: _Recogniser(pattern, patch, original, owner).accepted()}
+    recognisers = {owner: Recogniser(pattern, patch, original, owner).accepted()}
 
     @functools.wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +38,7 @@ def for_forward(pattern: Pattern, owner: type, patch: str, original: Function) -
             leave_to_torch(pattern.op, fallback.COMPILED)
             return original(self, *args, **kwargs)
         kind = type(self)  # a subclass may override what the forward calls
-        recogniser = recognisers.get(kind) or recognisers.setdefault(kind, _Recogniser(pattern, patch, original, kind))
+        recogniser = recognisers.get(kind) or recognisers.setdefault(kind, Recogniser(pattern, patch, original, kind))
         result = recogniser.call(self, args, kwargs)
         return original(self, *args, **kwargs) if result is None else result
 
@@ -46,14 +47,14 @@ def for_forward(pattern: Pattern, owner: type, patch: str, original: Function) -
 
 def for_function(pattern: Pattern, patch: str, original: Function) -> Function:
     """The same for a function."""
-    recogniser = _Recogniser(pattern, patch, original, None).accepted()
+    recogniser = Recogniser(pattern, patch, original, None).accepted()
 
     @functools.wraps(original)
     def function(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             leave_to_torch(pattern.op, fallback.COMPILED)
             return original(*args, **kwargs)
-        result = recogniser.call(_NO_LAYER, args, kwargs)
+        result = recogniser.call(NO_LAYER, args, kwargs)
         return original(*args, **kwargs) if result is None else result
 
     return function
@@ -63,18 +64,22 @@ class _NotSurveyed(Exception):
     """A call has no bound call yet, and its layer may have attributes that the guard does not cover yet."""
 
 
-class _Recogniser:
+class Recogniser:
     """The call site of one class or function. Its guard covers all that the code reads, and a probe binds each call.
 
     Most names in the code are those of tensors' methods, so the guard covers only those that the class or some instance
     has. Code that cannot tell whether an attribute exists has not read one that the probed layer lacked.
     """
 
-    def __init__(self, pattern: Pattern, patch: str, original: Function, owner: type | None) -> None:
+    def __init__(
+        self, pattern: Pattern, patch: str, original: Function, owner: type | None, is_read: bool = False
+    ) -> None:
+        """`is_read` says that the caller has read the code, and makes a new recogniser when a part of it changes."""
         self._pattern, self._patch, self._original, self._owner = pattern, patch, original, owner
         self._name = (owner or original).__name__
         self._site = CallSite(pattern.op, self._bind, pattern.fixed_dims, takes_dtensors=True)
-        self._code = reading.read(original, owner)
+        self._read: Callable[[], reading.Code] = reading.Code if is_read else lambda: reading.read(original, owner)
+        self._code = self._read()
         self._held: list[str] = []  # the attributes that have been tensors, which are operands
         self._flags: list[str] = []  # those that are constants
         self._paths = ["__class__"]  # from a layer to its flags, and then to the code of its methods and properties
@@ -83,17 +88,20 @@ class _Recogniser:
         self._lock = threading.RLock()  # DataParallel's threads all make their first calls at once
         self._surveyor: int | None = None  # the thread that has surveyed its layer, and may bind its call
 
-    def accepted(self) -> "_Recogniser":
+    def accepted(self) -> "Recogniser":
         if self._code.refusal:
             raise Declined(self._code.refusal)
         return self
 
     def call(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result; or None, counted with its reason, if the stock code must run."""
-        arguments, operands = None, args
-        if kwargs or len(args) != 1:
+        arguments: Any = None
+        operands = args
+        if not kwargs and len(args) > 1 and _PLAIN.issuperset(map(type, args)):
+            arguments = ((Tensor,) * len(args),)
+        elif kwargs or len(args) != 1:
             values = (*args, *kwargs.values())
-            arguments = (tuple([Tensor if isinstance(each, Tensor) else each for each in values]), *kwargs)
+            arguments = (tuple(map(_stand_for, values)), *kwargs)
             operands = tuple([each for each in values if isinstance(each, Tensor)]) or (None,)
         for name in self._held:
             operands += (getattr(layer, name, None),)
@@ -116,7 +124,7 @@ class _Recogniser:
 
     def _survey(self, layer: Any) -> None:
         """Read the code again, as a script may have replaced a part of it, and widen the guard to this layer."""
-        code, own, present = reading.read(self._original, self._owner), vars(layer), _attribute_names(layer)
+        code, own, present = self._read(), vars(layer), _attribute_names(layer)
         inherited = set(dir(self._owner)) - set(dir(torch.nn.Module))
         held, flags, behaviours = [], [], ["__class__"]
         for name in sorted(code.attributes & {*present, *self._flags, *self._held, *inherited}):
@@ -157,7 +165,8 @@ class _Recogniser:
             return f"{self._name}: {declined}"
         bound = self._pattern.bind(match, operands)
         saved = [names.index(name) for name in match.saved]
-        return bound if isinstance(bound, str) else in_place.allowing_edits(self._patch, bound, given, saved)
+        unsaved = [names.index(name) for name in self._pattern.unsaved(names)]
+        return bound if isinstance(bound, str) else in_place.allowing_edits(self._patch, bound, given, saved, unsaved)
 
     def _probe(self, arguments: Any, attributes: dict[str, Any], operands: dict[str, Tensor | None]) -> Match:
         values, *keywords = arguments
@@ -175,7 +184,7 @@ class _Recogniser:
         if first.is_cuda and torch.is_autocast_enabled() and torch.cuda.is_current_stream_capturing():
             raise ValueError("a first call under autocast needs the GPU for its probe, and a graph is being captured")
         current().probes[self._patch] += 1
-        if current().probes[self._patch] > _MOST_PROBES:
+        if current().probes[self._patch] > MOST_PROBES:
             raise Declined("its arguments or attributes keep changing")
 
         def stock(drawn: Operands) -> Any:
@@ -191,6 +200,11 @@ class _Recogniser:
             return self._original(twin, *args, **kwargs)
 
         return probing.recognise(self._pattern, stock, tensors)
+
+
+def _stand_for(value: Any) -> Any:
+    """An argument in a call's constants, which must not keep the job's tensors alive, as a tuple of them would."""
+    return Tensor if isinstance(value, Tensor) else value if reading.is_constant(value) else type(value)
 
 
 def _attribute_names(layer: Any) -> tuple[str, ...]:

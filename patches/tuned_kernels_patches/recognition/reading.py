@@ -85,7 +85,9 @@ def _read_function(function: Any, code: Code) -> list[Any]:
     """Add the names that it may read as attributes, and return what it uses that must be read in turn."""
     if not callable(function):
         raise Declined(f"it uses a {type(function).__name__}, which is not plain PyTorch")
-    if not isinstance(function, FunctionType) or _home(function) == "torch":
+    if not isinstance(function, FunctionType) or (
+        _home(function) == "torch" and function.__globals__ is not vars(torch.nn.modules.activation)
+    ):
         raise Declined("it is compiled, or wrapped by another library")
     names = code.attributes
     outside = [code.get(cell, "cell_contents") for cell in function.__closure__ or ()]

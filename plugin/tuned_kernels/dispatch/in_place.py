@@ -24,9 +24,12 @@ _AUTOGRAD_ERROR = re.compile(_MODIFIED + r": \[[\w.]+ \[(?:\d+, )*(\d+)\]\]")
 class Watched:
     """A bound call whose operands are copied or watched where that is needed."""
 
-    def __init__(self, patch: str, bound: Callable[..., Any], saved_by_stock: Collection[int]) -> None:
+    def __init__(
+        self, patch: str, bound: Callable[..., Any], saved_by_stock: Collection[int], unsaved: Collection[int]
+    ) -> None:
         self.bound, self.edits = bound, current().edits[patch]
         self._patch, self._saved_by_stock, self._tuner = patch, saved_by_stock, current().tuner
+        self._unsaved = unsaved
 
     def __call__(self, *operands: Tensor | None) -> Any:
         """A call site skips this, and goes straight to `bound`, unless `edits.copying` or there is a hook."""
@@ -34,7 +37,7 @@ class Watched:
         edits.copying = not frozen or bool(edits.places)
         given, watched = list(operands), {}
         for place, each in enumerate(operands):
-            if each is None or (place in self._saved_by_stock and each.is_contiguous()):
+            if each is None or place in self._unsaved or (place in self._saved_by_stock and each.is_contiguous()):
                 continue
             if not frozen or place in edits.places:
                 given[place] = each.clone()
@@ -43,7 +46,9 @@ class Watched:
                 watched[place] = watch_writes(each)
         result = self.bound(*given)
         if watched and result is not None:
-            node = (result[0] if isinstance(result, tuple) else result).grad_fn
+            node = (
+                next(each.grad_fn for each in result if each.grad_fn) if isinstance(result, tuple) else result.grad_fn
+            )
             node.register_prehook(functools.partial(self._check, watched, not frozen))
         return result
 
@@ -56,11 +61,16 @@ class Watched:
 
 
 def allowing_edits(
-    patch: str, bound: Callable[..., Any], operands: Sequence[Tensor | None], saved_by_stock: Collection[int] = ()
+    patch: str,
+    bound: Callable[..., Any],
+    operands: Sequence[Tensor | None],
+    saved_by_stock: Collection[int] = (),
+    unsaved: Collection[int] = (),
 ) -> Callable[..., Any]:
     """Wrap the bound call of a patch, for calls like the one with these operands.
 
-    `saved_by_stock` has the places of the operands that nobody may edit anyway, if they are contiguous.
+    `saved_by_stock` has the places of the operands that nobody may edit anyway, if they are contiguous, and
+    `unsaved` those of the operands that our backward does not need.
     """
     present = {place: each for place, each in enumerate(operands) if each is not None}
     if not (torch.is_grad_enabled() and any(each.requires_grad for each in present.values())):
@@ -70,7 +80,7 @@ def allowing_edits(
     unsaveable = {place for place, each in present.items() if each.is_inference()}
     edits.places |= unsaveable
     edits.copying = True
-    return Watched(patch, bound, {*saved_by_stock} - unsaveable)
+    return Watched(patch, bound, {*saved_by_stock} - unsaveable, unsaved)
 
 
 def naming_patches(run_backward: Callable[..., Any]) -> Callable[..., Any]:

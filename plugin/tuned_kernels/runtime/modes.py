@@ -30,13 +30,13 @@ def any_mode() -> bool:
     return bool(function_modes() or dispatch_modes() or intercepted) or forward_ad._current_level >= 0
 
 
-def interception() -> str | None:
-    """The fallback reason, if there is one.
+def interception(own_reason: str | None = None) -> str | None:
+    """The fallback reason, if there is one. A caller may add one of its own, such as a hook that it has found.
 
     A checkpoint's recomputation must save the tensors that its forward saved, though a mode that was on in the forward
     is off in the backward. So it gets the answer that the forward got.
     """
-    reason = _interception()
+    reason = own_reason or _interception()
     if (reason or intercepted) and (place := _place_in_checkpoint()):
         checkpoint, saved, recomputing = place
         if recomputing:

@@ -19,7 +19,7 @@ def register(registry: Registry) -> None:
 
 def _register_core(registry: Registry, core: ModuleType) -> None:
     # Not earlier, so that a job without Megatron does not pay for their import.
-    from tuned_kernels_patches.megatron import embeddings, freeze, norms
+    from tuned_kernels_patches.megatron import activations, embeddings, freeze, norms, rotary
 
     def has(module: str) -> bool:
         """Without importing it."""
@@ -40,6 +40,8 @@ def _register_core(registry: Registry, core: ModuleType) -> None:
     offer("batch_invariant", invariance, norms.enabling_batch_invariance)
 
     offer("embedding", "tensor_parallel.layers:VocabParallelEmbedding.forward", embeddings.vocab_parallel)
+    rotary.register(offer, has)
+    activations.register(offer, has)
     offer(
         "position_embedding",
         "models.common.embeddings.language_model_embedding:LanguageModelEmbedding.__init__",

@@ -11,9 +11,10 @@ from tuned_kernels.dispatch import checks
 from tuned_kernels.ops.bags import tables
 from tuned_kernels.ops.bags.batches import Step
 from tuned_kernels.ops.embeddings.layers import embedding_forward
+from tuned_kernels.ops.losses.layers import cross_entropy_forward
 from tuned_kernels.ops.norms.layers import layer_norm_forward, rms_norm_forward
 
-__all__ = ["Embedding", "EmbeddingTables", "LayerNorm", "RMSNorm"]
+__all__ = ["CrossEntropyLoss", "Embedding", "EmbeddingTables", "LayerNorm", "RMSNorm"]
 
 # The square of a smaller gradient underflows in fp32, so with a smaller eps Adagrad could divide by zero.
 _LEAST_EPS = 2.0**-63
@@ -31,6 +32,10 @@ class LayerNorm(torch.nn.LayerNorm):
 
 class Embedding(torch.nn.Embedding):
     forward = embedding_forward(inspect.unwrap(torch.nn.Embedding.forward), routed=False)
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    forward = cross_entropy_forward(inspect.unwrap(torch.nn.CrossEntropyLoss.forward))
 
 
 class EmbeddingTables(torch.nn.Module):

@@ -19,7 +19,7 @@ def register(registry: Registry) -> None:
 
 def _register_core(registry: Registry, core: ModuleType) -> None:
     # Not earlier, so that a job without Megatron does not pay for their import.
-    from tuned_kernels_patches.megatron import activations, embeddings, freeze, norms, rotary
+    from tuned_kernels_patches.megatron import activations, embeddings, freeze, loss, norms, rotary
 
     def has(module: str) -> bool:
         """Without importing it."""
@@ -47,6 +47,7 @@ def _register_core(registry: Registry, core: ModuleType) -> None:
         "models.common.embeddings.language_model_embedding:LanguageModelEmbedding.__init__",
         embeddings.building_serial_tables,
     )
+    loss.register(offer, has)
     offer("transformer_engine", "extensions.transformer_engine:TENorm", _left_alone)
     freeze.register(offer, has)
 

@@ -8,18 +8,16 @@ import itertools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import CellType, ModuleType
 from typing import Any, Literal
 
+from tuned_kernels.patching import places
 from tuned_kernels.patching.imports import when_imported
 from tuned_kernels.reporting.journal import summarize
 
 _TARGET = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
-_INHERITED = object()
-
-Alias = tuple[ModuleType, str]
 
 
 class Declined(Exception):
@@ -109,8 +107,8 @@ class Registry:
 
     def is_in_force(self, name: str, replacement: Any) -> bool:
         """A replacement that another library has wrapped is still called after it has been undone."""
-        patch = self._patches[name]
-        return bool(patch.changed) and patch.replacement is replacement
+        patch = self._patches.get(name)
+        return patch is not None and bool(patch.changed) and patch.replacement is replacement
 
     def original_of(self, function: Any) -> Any:
         """What a function stands in for, if it is one of our wrappers, in force or undone; else the function itself."""
@@ -130,7 +128,7 @@ class Registry:
 
     def undo(self) -> None:
         self._skip_reason = None
-        aliases = list(_references(*(each.replacement for each in self._patches.values() if each.changed)))
+        aliases = list(places.references(*(each.replacement for each in self._patches.values() if each.changed)))
         for patch in reversed(self._patches.values()):
             self._restore(patch, aliases)
             patch.state, patch.reason = "pending", ""
@@ -223,13 +221,14 @@ class Registry:
         patch.original, patch.replacement = original, replacement
         if inspect.isfunction(replacement) and getattr(replacement, "__wrapped__", None) is original:
             self._originals[replacement] = original
-        places = [(owner, attribute)]
-        if _has_aliases(owner, original):
-            patch.borrowed = not patch.cell_of and any(_references(replacement))
-            aliases = _namesakes(original, attribute) if patch.cell_of else _references(original)
-            places += [place for place in aliases if place != (owner, attribute)]
-        for place, name in places:
-            held = _held(place, name)
+        targets = [(owner, attribute)]
+        if places.has_aliases(owner, original):
+            patch.borrowed = not patch.cell_of and any(places.references(replacement))
+            aliases = places.namesakes(original, attribute) if patch.cell_of else places.references(original)
+            targets += [place for place in aliases if place != (owner, attribute)]
+            targets += places.table_entries(owner, original)
+        for place, name in targets:
+            held = places.held(place, name)
             setattr(place, name, replacement)
             patch.changed.append((place, name, held))
 
@@ -237,7 +236,7 @@ class Registry:
         """Two targets may be names for one thing. A built-in patch then gives way to the user's, as it does for one."""
         value = getattr(owner, attribute)
         for other in self._patches.values():
-            is_alias = _has_aliases(owner, value) and (value is other.original or value is other.replacement)
+            is_alias = places.has_aliases(owner, value) and (value is other.original or value is other.replacement)
             has_place = any(place is owner and name == attribute for place, name, _ in other.changed)
             if has_place or (is_alias and other.offered and other.changed and not patch.offered):
                 taken = f"patch {other.name!r} already has this target, as {other.target}"
@@ -248,52 +247,28 @@ class Registry:
                 self._restore(other)
                 other.state, other.reason = "skipped", f"it has given way to patch {patch.name!r}"
 
-    def _restore(self, patch: Patch, aliases: Iterable[Alias] | None = None) -> None:
+    def _restore(self, patch: Patch, aliases: Iterable[places.Alias] | None = None) -> None:
         """`aliases` spares a search: it has at least each global that holds the replacement."""
         if not patch.changed:
             return
         for owner, attribute, held in reversed(patch.changed):
-            if _held(owner, attribute) is not patch.replacement:
+            if places.held(owner, attribute) is not patch.replacement:
                 continue  # someone has patched over it since, and theirs is not ours to remove
-            if held is _INHERITED:
+            if held is places.INHERITED:
                 delattr(owner, attribute)
             else:
                 setattr(owner, attribute, held)
-        if _has_aliases(patch.changed[0][0], patch.original):
+        if places.has_aliases(patch.changed[0][0], patch.original):
             # Aliases made while it was patched. Those of a borrowed function may mean that function itself.
-            for module, name in _references(patch.replacement) if aliases is None else aliases:
-                if _held(module, name) is not patch.replacement:
+            for module, name in places.references(patch.replacement) if aliases is None else aliases:
+                if places.held(module, name) is not patch.replacement:
                     continue
                 if not patch.borrowed or (name == patch.changed[0][1] != getattr(patch.replacement, "__name__", name)):
                     setattr(module, name, patch.original)
+            for table, key in () if patch.borrowed else places.table_entries(patch.changed[0][0], patch.replacement):
+                setattr(table, key, patch.original)
         patch.changed = []
 
     def _fail(self, patch: Patch, reason: str) -> None:
         patch.state, patch.reason = "skipped", reason
         self._warn(f"patch {patch.name} on {patch.target} is skipped: {reason}")
-
-
-def _has_aliases(owner: Any, original: Any) -> bool:
-    """`from m import f` copies a function or a class. That two constants are one object says nothing."""
-    return isinstance(owner, ModuleType) and callable(original)
-
-
-def _held(owner: Any, attribute: str) -> Any:
-    return owner.cell_contents if isinstance(owner, CellType) else vars(owner).get(attribute, _INHERITED)
-
-
-def _references(*values: Any) -> Iterator[Alias]:
-    wanted = set(map(id, values))
-    for module, names in _namespaces():
-        if not wanted.isdisjoint(map(id, names.values())):
-            yield from [(module, name) for name, held in list(names.items()) if id(held) in wanted]
-
-
-def _namesakes(value: Any, name: str) -> list[Alias]:
-    return [(module, name) for module, names in _namespaces() if names.get(name) is value]
-
-
-def _namespaces() -> list[tuple[ModuleType, dict[str, Any]]]:
-    """Not by `vars`, which would set off a lazy module's import."""
-    modules = [each for each in list(sys.modules.values()) if isinstance(each, ModuleType)]
-    return [(module, object.__getattribute__(module, "__dict__")) for module in modules]

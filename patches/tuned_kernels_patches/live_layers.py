@@ -38,7 +38,7 @@ class LiveLayers:
     def kept_forwards(self) -> list[dict[str, str]]:
         """A row of the report for each patched class whose instances run another library's forward."""
         kept: Counter[tuple[type, str]] = Counter()
-        patched = self._registry.replacements()
+        patched = [patch.replacement for patch in self._registry.applied()]
         for layer in {id(each): each for model in list(self._watched.values()) for each in model.modules()}.values():
             own = _own_forward(layer)[1]
             if own and (current := _class_forward(layer)) in patched and getattr(own, "__func__", None) is not current:

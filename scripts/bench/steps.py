@@ -1,62 +1,55 @@
 """Whole training steps, the variants taking turns in one process, since the host's speed drifts.
 
-qwen3     step time and peak memory beside stock, F.rms_norm, Liger's norm, and no norms at all
+qwen3     step time and peak memory beside stock, all of Liger, and torch.compile; and what each family adds
 fused     BERT and GPT-2, whose stock norms are already fused
-compiled  four layers of Qwen3 under torch.compile, and with our kernels as opaque operators in the graph
 host      the host's time for one layer
 lengths   a thousand steps, each with a new token count
 """
 
 import argparse
+import copy
 import functools
 import gc
 import logging
 import random
 import resource
+import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton
-from torch._inductor.compile_fx import compile_fx
-from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
+from transformers.models.qwen3 import modeling_qwen3
 
 import models
 import tuned_kernels
 import turns
-from timing import Results
-from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
-from tuned_kernels.state import current
-from turns import Forwards
+from timing import Results, check
 
 Rows = Iterator[dict[str, Any]]
+Step = Callable[[torch.Tensor], torch.Tensor]
 
-_LAYERS = (Qwen3RMSNorm, torch.nn.RMSNorm, torch.nn.LayerNorm, torch.nn.Embedding)
-STOCK: Forwards = {layer: layer.forward for layer in _LAYERS}
+_FUSED_HEAD = "transformers.loss.model"  # the patch that `fuse_head: always` adds
+_FAMILIES = {"norms": "*Norm", "loss": "*loss*", "rotary": "*rotary*", "activations": "*activation*"}
 
 
-def restart(**settings: Any) -> Forwards:
-    """A new warm-up. Returns the patched forwards, which `use` switches to without disturbing the freeze."""
-    use(STOCK)
+def restart(route: str = "auto", fuse_head: str = "auto") -> None:
+    """Begin a new warm-up."""
     tuned_kernels.disable()
-    tuned_kernels.enable(table="none", strict=True, **{"route": "auto"} | settings)
-    return {layer: layer.forward for layer in _LAYERS}
+    tuned_kernels.enable(table="none", strict=True, route=route, fuse_head=fuse_head)
 
 
-def use(forwards: Forwards) -> None:
-    turns.use(STOCK | forwards)
+def trainer(model: Any, optimizer: torch.optim.Optimizer | None = None) -> Step:
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
-
-def trainer(model: Any) -> Callable[[torch.Tensor], None]:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-
-    def step(ids: torch.Tensor) -> None:
-        model(ids, labels=ids).loss.backward()
+    def step(ids: torch.Tensor) -> torch.Tensor:
+        loss = model(ids, labels=ids).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        return loss.detach()
 
     return step
 
@@ -66,98 +59,84 @@ def draw(tokens: int, longest: int) -> torch.Tensor:
     return torch.randint(30000, (tokens // length, length), device="cuda")
 
 
-def take_turns(runs: dict[str, tuple[Forwards, Callable[[], Any]]], seconds: float) -> dict[str, Any]:
-    return turns.take({name: (STOCK | forwards, run) for name, (forwards, run) in runs.items()}, seconds)
+def first_steps(step: Step, ids: torch.Tensor) -> float:
+    """The seconds of four steps, which with the plugin on include the freeze."""
+    began = time.perf_counter()
+    for _ in range(4):
+        step(ids).item()
+    return time.perf_counter() - began
 
 
-def warm_up(step: Callable[[torch.Tensor], None], ids: torch.Tensor) -> int:
-    """Step through the freeze, and return the peak memory of the step that holds it."""
-    for _ in range(3):
-        torch.cuda.reset_peak_memory_stats()
-        step(ids)
-    assert tuned_kernels.report().frozen
-    return torch.cuda.max_memory_allocated()
+def take_turns(variants: dict[str, tuple[turns.Swaps, Step]], ids: torch.Tensor, seconds: float) -> dict[str, Any]:
+    """Each variant must give the first one's loss. The plugin is left as the first one has it."""
+    losses = {}
+    for name, (swaps, step) in variants.items():
+        turns.use(swaps)
+        check(f"the loss of {name}", loss := step(ids), losses.setdefault("first", loss.double()), 0.01)
+    row = turns.take({name: (swaps, functools.partial(step, ids)) for name, (swaps, step) in variants.items()}, seconds)
+    turns.use(next(iter(variants.values()))[0])
+    return row
+
+
+def _twin(model: Any) -> Any:
+    """Other layers around the same weights."""
+    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
+
+
+def _peers(model: Any, optimizer: torch.optim.Optimizer, stock: turns.Swaps) -> dict[str, tuple[turns.Swaps, Step]]:
+    turns.use(stock)
+    compiled = _twin(model)
+    for layer in compiled.model.layers:
+        layer.compile(dynamic=True)
+    compiled.loss_function = torch.compile(compiled.loss_function, dynamic=True)
+    peers = {"stock": (stock, trainer(model, optimizer)), "torch.compile": (stock, trainer(compiled, optimizer))}
+    if find_spec("liger_kernel"):
+        from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+        names = dict(vars(modeling_qwen3))
+        apply_liger_kernel_to_qwen3(model=(liger := _twin(model)))
+        rotary = {(modeling_qwen3, "apply_rotary_pos_emb"): modeling_qwen3.apply_rotary_pos_emb}
+        vars(modeling_qwen3).update(names)
+        peers["Liger"] = (stock | rotary, trainer(liger, optimizer))
+    return peers
 
 
 def qwen3() -> Rows:
-    variants: dict[str, Forwards] = {
-        "ours": restart(),
-        "stock": {},
-        "F.rms_norm": {Qwen3RMSNorm: lambda self, x: F.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)},
-        "no norms": {Qwen3RMSNorm: lambda self, x: x},
-    }
-    if find_spec("liger_kernel"):
-        from liger_kernel.ops import LigerRMSNormFunction as Liger
-
-        variants["Liger"] = {
-            Qwen3RMSNorm: lambda self, x: Liger.apply(x, self.weight, self.variance_epsilon, 0.0, "llama", True, None)
-        }
-    step = trainer(models.qwen3())
-    freeze_peak = warm_up(step, draw(512, 2048))
+    tuned_kernels.disable()
+    model, ids = models.qwen3(), draw(2048, 2048)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    step = trainer(model, optimizer)
+    step(ids)  # which starts CUDA's libraries
+    seconds = {"stock": first_steps(step, ids)}
+    restart(fuse_head="always")
+    seconds["ours"], report = first_steps(step, ids), tuned_kernels.report()
+    ours = {"ours, fused head": (turns.patched(), step), "ours": (turns.patched(_FUSED_HEAD), step)}
+    without = {f"without {name}": (turns.patched(glob), step) for name, glob in _FAMILIES.items()}
+    peers = _peers(model, optimizer, turns.patched("*"))
+    for name in peers.keys() - seconds.keys():
+        turns.use(peers[name][0])
+        seconds[name] = first_steps(peers[name][1], ids)
+    yield {"first_steps_s": seconds, "freeze_s": report.freeze_s, "keys": report.tunings}
     # A step that the host bounds is noisy, and needs longer.
-    for tokens, seconds in ((512, 45), (2048, 45), (4096, 45), (8192, 20), (16384, 6)):
-        ids = draw(tokens, 2048)
-        runs = {name: (forwards, lambda ids=ids: step(ids)) for name, forwards in variants.items()}
-        row = take_turns(runs, seconds)
-        yield {
-            "model": "Qwen3-0.6B",
-            "tokens": tokens,
-            **row,
-            **({"freeze_peak_bytes": freeze_peak} if tokens == 512 else {}),
-        }
+    for tokens, duration in ((512, 10), (2048, 10), (8192, 3), (16384, 3)):
+        yield {"model": "Qwen3-0.6B", "tokens": tokens, **take_turns(ours | peers, draw(tokens, 2048), duration)}
+    yield {"families": 512, **take_turns({"all": ours["ours, fused head"]} | without, draw(512, 2048), 15)}
+    report = tuned_kernels.report()
+    yield {"misses": report.misses, "fallbacks": report.fallbacks}
 
 
 def fused() -> Rows:
     for name, make in (("BERT-base", models.bert), ("GPT-2", models.gpt2)):
-        variants = {"ours": restart(), "stock": {}}
+        restart()
         step = trainer(make())
-        warm_up(step, draw(512, 512))
+        first_steps(step, draw(512, 512))
+        variants = {"ours": (turns.patched(), step), "stock": (turns.patched("*"), step)}
         for tokens in (512, 32768):
-            ids = draw(tokens, 512)
-            runs = {name: (forwards, lambda ids=ids, step=step: step(ids)) for name, forwards in variants.items()}
-            yield {"model": name, "tokens": tokens, **take_turns(runs, 20 if tokens == 512 else 2)}
-
-
-def _launcher(x: torch.Tensor, backward: bool) -> Any:
-    norm = Norm("rms", x.shape[-1], "bfloat16", "bfloat16", "bfloat16")
-    key = NormBackwardKey(norm, True, False) if backward else NormForwardKey(norm)
-    return next(slot for slot in current().tuner.slots.values() if slot.key == key).run
-
-
-@torch.library.custom_op("bench::norm", mutates_args=())
-def _opaque_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return _launcher(x, False)(x, weight, None, None, 1e-6)[0]
-
-
-@torch.library.custom_op("bench::norm_backward", mutates_args=())
-def _opaque_backward(x: torch.Tensor, weight: torch.Tensor, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return _launcher(x, True)(x, weight, None, grad, None, 1e-6)[:2]
-
-
-_opaque_norm.register_fake(lambda x, weight: x.new_empty(x.shape))
-_opaque_backward.register_fake(lambda x, weight, grad: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
-_opaque_norm.register_autograd(
-    lambda ctx, grad: _opaque_backward(*ctx.saved_tensors, grad),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
-
-
-def compiled() -> Rows:
-    variants = {"ours": restart(), "stock": {}, "opaque": {Qwen3RMSNorm: lambda self, x: _opaque_norm(x, self.weight)}}
-    ids = draw(8192, 2048)
-    warm_up(trainer(models.qwen3(layers=1)), ids)
-    runs, graphs = {}, dict.fromkeys(variants, 0)
-    for name, forwards in variants.items():
-
-        def backend(graph: Any, inputs: Any, name: str = name) -> Any:
-            """One for each variant, or they would share a graph."""
-            graphs[name] += 1
-            return compile_fx(graph, inputs)
-
-        model = models.qwen3(layers=4)
-        model.model.compile(backend=backend, dynamic=False, fullgraph=True)
-        runs[name] = (forwards, functools.partial(trainer(model), ids))
-    yield {"model": "Qwen3-0.6B, 4 layers", "tokens": 8192, **take_turns(runs, 3), "graphs": graphs}
+            yield {
+                "model": name,
+                "tokens": tokens,
+                **take_turns(variants, draw(tokens, 512), 8 if tokens == 512 else 1),
+            }
 
 
 def host() -> Rows:
@@ -171,23 +150,25 @@ def host() -> Rows:
         y.backward(x.detach())
 
     for route in ("always", "auto"):
-        ours = restart(route=route)
+        restart(route)
         chain()
         tuned_kernels.freeze()
-        row = take_turns({"ours": (ours, chain), "stock": ({}, chain)}, 3)
+        ours = turns.patched()
+        row = turns.take({"ours": (ours, chain), "stock": (turns.patched("*"), chain)}, 3)
+        turns.use(ours)
         us = {name: each * 1000 / depth for name, each in row["ms"].items()}
         yield {"route": route, "us": us, "error": row["error"]}
 
 
 def lengths() -> Rows:
     """The stock run comes first, and fills the caches that PyTorch and cuBLAS keep for each shape."""
-    ours = restart()
+    restart()
     step = trainer(models.qwen3(layers=1))
-    warm_up(step, draw(16, 16))
+    first_steps(step, draw(16, 16))
     compiles, previous, growth = [], triton.knobs.compilation.listener, {}
     triton.knobs.compilation.listener = lambda **details: compiles.append(details)
-    for name, forwards in (("stock", {}), ("ours", ours)):
-        use(forwards)
+    for name, swaps in (("stock", turns.patched("*")), ("ours", turns.patched())):
+        turns.use(swaps)
         step(draw(6500, 6500))
         before = _resident_bytes()
         for tokens in random.Random(0).sample(range(1, 6500), 1000):
@@ -196,7 +177,11 @@ def lengths() -> Rows:
     triton.knobs.compilation.listener = previous
     report = tuned_kernels.report()
     counts = {"compiles": len(compiles), "tunings": report.tunings_after_freeze, "misses": report.misses}
-    yield {**counts, "calls": report.calls["rms_norm"], "host_growth_bytes": growth}
+    yield {
+        **counts,
+        "calls": {op: each for op, each in report.calls.items() if each["triton"]},
+        "host_growth_bytes": growth,
+    }
 
 
 def _resident_bytes() -> int:
@@ -204,7 +189,7 @@ def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-SUITES = {suite.__name__: suite for suite in (host, qwen3, fused, lengths, compiled)}
+SUITES = {suite.__name__: suite for suite in (qwen3, host, fused, lengths)}
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Time whole steps. The variants take turns in one process, since the host's speed drifts."""
 
+import fnmatch
 import math
 import random
 import statistics
@@ -9,18 +10,33 @@ from typing import Any
 
 import torch
 
-Forwards = dict[type, Callable[..., Any]]
+from tuned_kernels import session
+from tuned_kernels.patching.places import INHERITED
+
+Swaps = dict[tuple[Any, str], Any]  # what a variant has in each attribute of a class or module
 
 _FEWEST_ROUNDS = 8
 
 
-def use(forwards: Forwards) -> None:
-    """Switch between patched and stock layers without disturbing the freeze."""
-    for layer, forward in forwards.items():
-        layer.forward = forward
+def patched(exclude: str = "") -> Swaps:
+    """The plugin's patches as they are now, less those that match a glob. With "*" that is the stock code."""
+    return {
+        (owner, name): stock if fnmatch.fnmatch(patch.name, exclude) else patch.replacement
+        for patch in session.patches.applied()
+        for owner, name, stock in patch.changed
+    }
 
 
-def take(runs: dict[str, tuple[Forwards, Callable[[], Any]]], seconds: float) -> dict[str, Any]:
+def use(swaps: Swaps) -> None:
+    """Switch between patched and stock code without disturbing the freeze."""
+    for (owner, name), value in swaps.items():
+        if value is not INHERITED:
+            setattr(owner, name, value)
+        elif name in vars(owner):
+            delattr(owner, name)
+
+
+def take(runs: dict[str, tuple[Swaps, Callable[[], Any]]], seconds: float) -> dict[str, Any]:
     """Milliseconds and peak bytes of each run, in rounds of a shuffled order.
 
     A time counts against the first run's in its round, which takes the drift out, and `error` is the standard error

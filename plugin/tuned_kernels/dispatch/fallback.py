@@ -12,6 +12,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 EMPTY = "the batch is empty"
 NESTED = "an argument is nested or sparse"
 SMALL = "the call is too small to pay for a launch (route: auto)"
+# Inductor fuses a formula with its neighbours. On an H100 our norms as opaque operators in its graph are no quicker.
 COMPILED = "torch.compile fuses the plain formula (counted once for each trace)"
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 

@@ -115,8 +115,8 @@ class Registry:
         plain = getattr(function, "__func__", function)
         return self._originals.get(plain, function) if inspect.isfunction(plain) else function
 
-    def replacements(self) -> list[Any]:
-        return [each.replacement for each in self._patches.values() if each.changed and callable(each.replacement)]
+    def applied(self) -> list[Patch]:
+        return [each for each in self._patches.values() if each.changed]
 
     def apply(self, skip_reason: Callable[[str], str | None] = lambda name: None) -> None:
         """Apply each patch for whose name `skip_reason` gives no reason: now, or when its module is imported."""

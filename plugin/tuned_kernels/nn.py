@@ -9,11 +9,15 @@ from torch import Tensor
 
 from tuned_kernels.dispatch import checks
 from tuned_kernels.ops.bags import tables
+from tuned_kernels.ops.bags.batches import Step
 from tuned_kernels.ops.embeddings.layers import embedding_forward
 from tuned_kernels.ops.losses.layers import cross_entropy_forward
 from tuned_kernels.ops.norms.layers import layer_norm_forward, rms_norm_forward
 
 __all__ = ["CrossEntropyLoss", "Embedding", "EmbeddingTables", "LayerNorm", "RMSNorm"]
+
+# The square of a smaller gradient underflows in fp32, so with a smaller eps Adagrad could divide by zero.
+_LEAST_EPS = 2.0**-63
 
 # TorchScript compiles the stock forward, which is unwrapped here since it may be patched by now.
 
@@ -37,9 +41,11 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 class EmbeddingTables(torch.nn.Module):
     """Many tables of bags, of the `(rows, width)` in `shapes`, that share their launches forward and backward.
 
-    With an `optimizer`, "sgd" or "rowwise_adagrad", every backward updates the rows that it touches and stores no
-    gradient. Gradient accumulation, loss scaling and clipping therefore do not reach the tables.
+    With an `optimizer`, "sgd" or "rowwise_adagrad", every backward in training updates the rows that it touches and
+    stores no gradient. Gradient accumulation, loss scaling and clipping therefore do not reach the tables.
     """
+
+    fused: "_FusedStep"
 
     def __init__(
         self,
@@ -52,22 +58,45 @@ class EmbeddingTables(torch.nn.Module):
     ) -> None:
         super().__init__()
         checks.choice("optimizer", optimizer, (None, "sgd", "rowwise_adagrad"))
-        self.mode, self._optimizer, self.lr, self.eps = mode, optimizer, lr, eps
+        self.mode, self._optimizer = mode, optimizer
         shapes = _checked_shapes(shapes)
-        self.weights = torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
+        self.weights = _Tables(torch.randn(shape) for shape in shapes)
         if optimizer == "rowwise_adagrad":
             self.state = _RowStates(rows for rows, _ in shapes)
+        self._add_fused(lr, eps)
 
     @property
     def optimizer(self) -> str | None:
         return self._optimizer
 
+    lr = property(lambda self: self.fused.lr, lambda self, lr: self.fused.set_rates(lr, self.eps))
+    eps = property(lambda self: self.fused.eps, lambda self, eps: self.fused.set_rates(self.lr, eps))
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "mode":
             checks.choice(name, value, ("sum", "mean"))
-        elif name in ("lr", "eps"):
-            checks.magnitude(name, value)
         super().__setattr__(name, value)
+
+    def _add_fused(self, lr: float, eps: float) -> None:
+        """With no optimizer it is not a submodule, so that the state_dict holds only the tables."""
+        (self._modules if self.optimizer else vars(self))["fused"] = _FusedStep(lr, eps)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "lr" in state:  # as the first release pickled it
+            self._add_fused(vars(self).pop("lr"), vars(self).pop("eps"))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if not self.optimizer:  # it may serve the tables that SGD trained
+            state_dict.pop(f"{prefix}fused._extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def reset_parameters(self) -> None:
+        """Draw the tables anew, and make the optimizer begin again with the present lr and eps."""
+        _Tables.reset_parameters(self.weights)
+        self.fused.reset_parameters()
+        if self.optimizer == "rowwise_adagrad":
+            self.state.reset_parameters()
 
     def forward(self, ids: Sequence[Tensor], offsets: Sequence[Tensor | None]) -> list[Tensor]:
         """For each table, its ids and where each bag starts in them; or a bag in each row of the ids, and None."""
@@ -88,6 +117,79 @@ def _checked_shapes(shapes: Any) -> list[tuple[int, int]]:
     return [(int(rows), int(width)) for rows, width in listed]
 
 
+class _Tables(torch.nn.ParameterList):
+    def reset_parameters(self) -> None:
+        """Code that fills a meta model module by module calls this on the module that holds the tensors."""
+        for table in self:
+            torch.nn.init.normal_(table)
+
+
+class _FusedStep(torch.nn.Module):
+    """The optimizer's lr and eps, and the seed of its rounding, which each step of a 16-bit table advances.
+
+    The kernels read them from tensors that change in place, so a CUDA graph follows them. Those are not buffers, which
+    casts would round and DDP would broadcast. The state_dict holds the three numbers in one float64 tensor.
+    """
+
+    def __init__(self, lr: float, eps: float) -> None:
+        super().__init__()
+        self.rates, self.seed = torch.empty(2, dtype=torch.float32), torch.tensor(_first_seed())
+        self.set_rates(lr, eps)
+
+    def set_rates(self, lr: float, eps: float) -> None:
+        checks.magnitude("lr", lr)
+        checks.magnitude("eps", eps)
+        self.lr, self.eps = lr, eps
+        self.rates[0].fill_(float(lr))
+        self.rates[1].fill_(max(float(eps), _LEAST_EPS))
+
+    def reset_parameters(self) -> None:
+        self.seed.fill_(_first_seed())
+
+    def step_for(self, group: Sequence[Tensor], states: Sequence[Tensor] | None) -> Step:
+        place = group[0].device
+        return Step(
+            group, states, float(self.lr), max(float(self.eps), _LEAST_EPS), self.rates.to(place), self.seed.to(place)
+        )
+
+    def move_to(self, place: torch.device) -> None:
+        if place == self.seed.device:
+            return
+        if place.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"the tables were put on {place} without their layer, whose lr a CUDA graph could then not follow. "
+                "Call .to(device) on the EmbeddingTables, or run one step, before the capture."
+            )
+        seed = _first_seed() if self.seed.is_meta else int(self.seed)
+        self.rates, self.seed = torch.empty_like(self.rates, device=place), torch.full((), seed, device=place)
+        self.set_rates(self.lr, self.eps)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.move_to(fn(torch.empty_like(self.seed)).device)
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        seed = _first_seed() if self.seed.is_meta else int(self.seed)
+        return torch.tensor([self.lr, self.eps, seed], dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        lr, eps, seed = state.tolist()
+        if self.seed.is_meta:  # the tables are being assigned, and the first step follows them
+            self.move_to(torch.device("cpu"))
+        self.set_rates(lr, eps)
+        self.seed.fill_(int(min(seed, 2**53)))  # it is infinite in a checkpoint that was cast to fp16
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A checkpoint that lacks the three numbers leaves them as they are."""
+        if f"{prefix}_extra_state" in state_dict:
+            super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _first_seed() -> int:
+    """It follows from torch's seed and draws nothing. Seeds that are close give ones that are far apart."""
+    return torch.initial_seed() * 0x9E3779B1 % 2**31
+
+
 class _RowStates(torch.nn.Module):
     """Row-wise Adagrad's sum for each row of each table. In 16 bits it would soon stop growing, so it stays fp32."""
 
@@ -95,6 +197,10 @@ class _RowStates(torch.nn.Module):
         super().__init__()
         for index, count in enumerate(rows):
             self.register_buffer(str(index), torch.zeros(count, dtype=torch.float32))
+
+    def reset_parameters(self) -> None:
+        for state in self.buffers():
+            state.zero_()
 
     def __getitem__(self, index: int) -> Tensor:
         state: Tensor = getattr(self, str(index))
@@ -106,7 +212,7 @@ class _RowStates(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_precision(state: Tensor) -> Tensor:
-            converted = fn(state)
+            converted = fn(state).zero_() if state.is_meta else fn(state)  # a checkpoint may hold only the tables
             return converted if converted.itemsize >= 4 else state.to(converted.device, torch.float32)
 
         return super()._apply(keeping_precision, recurse)  # type: ignore[no-any-return, no-untyped-call]

@@ -26,13 +26,19 @@ class Journal:
     warnings: list[str] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
-        """Once for each message. It is logged, since scripts filter `warnings` out, or make them fatal."""
+        """Log each message once. It is no Python warning, since scripts filter those out, or make them fatal."""
+        if not self.strict:
+            self.note(message)
+            return
         if message not in self.warnings:
             self.warnings.append(message)
-            if not self.strict:
-                log(logging.WARNING, message)
-        if self.strict:
-            raise StrictError(f"tuned-kernels: {message}")
+        raise StrictError(f"tuned-kernels: {message}")
+
+    def note(self, message: str) -> None:
+        """Warn of something that is no fault, so that `strict` does not raise it."""
+        if message not in self.warnings:
+            self.warnings.append(message)
+            log(logging.WARNING, message)
 
 
 def log(level: int, message: str) -> None:
@@ -43,6 +49,6 @@ def log(level: int, message: str) -> None:
 
 
 def summarize(error: BaseException) -> str:
-    """One line of an error, some of which run to pages."""
+    """Return one line of an error, since some run to pages."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

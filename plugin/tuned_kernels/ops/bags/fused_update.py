@@ -11,15 +11,15 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.ops.bags import refusals
-from tuned_kernels.ops.bags.batches import Bags, Listing, Step, spans_for
-from tuned_kernels.ops.bags.call import TunedBags, restore, sum_gradients
+from tuned_kernels.ops.bags.batches import Bags, Listing, spans_for
+from tuned_kernels.ops.bags.call import TunedBags, fits, restore, sum_gradients
 from tuned_kernels.ops.bags.groups import MOST, TOO_MANY, Group, is_dense
 from tuned_kernels.runtime import torch_internals
 
@@ -48,29 +48,53 @@ class _Due(threading.local):
 _due = _Due()
 
 
-def with_update(layer: Any, group: Group, tables: Sequence[Tensor], batches: Sequence[Bags]) -> Sequence[Tensor]:
-    return UpdatedBags.apply(layer, group, batches, *tables)  # type: ignore[no-untyped-call, no-any-return]
-
-
 class UpdatedBags(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Any, group: Group, batches: Sequence[Bags], *tables: Tensor) -> tuple[Tensor, ...]:
-        ctx.layer, ctx.tables = layer, tables
+        ctx.layer, ctx.tables, ctx.training = layer, tables, layer.training
         return TunedBags.forward(ctx, group, batches, None, *tables)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        _note(ctx, grads)
-        return (None,) * (3 + len(grads))
+        return None, None, None, *_backward(ctx, grads)
 
 
-def _note(ctx: Any, upstream: Sequence[Tensor | None]) -> None:
+def _backward(ctx: Any, upstream: Sequence[Tensor | None]) -> Any:
+    """A table takes a step where an ordinary one would get a `.grad`. `autograd.grad` gets the dense gradient."""
     if is_dynamo_compiling():
-        return torch_internals.never_traced(_note)(ctx, upstream)
-    refusals.refuse_loss_scaling()
+        return torch_internals.never_traced(_backward)(ctx, upstream)
     listing, grads, _ = restore(ctx, upstream)
+    fates = [
+        _fate(node) if table.requires_grad else None
+        for (node, _), table in zip(ctx.next_functions, ctx.tables, strict=True)
+    ]
+    if "returned" in fates:
+        refusals.refuse_captured_gradients(listing.keys)
+        asked = [grad if fate else None for grad, fate in zip(grads, fates, strict=True)]
+        return sum_gradients(ctx.group, "autograd.grad asks for a fused table's gradient", listing, asked)[0]
+    if ctx.training:
+        refusals.refuse_loss_scaling()
+        refusals.refuse_compiled_autograd()
+        _note(ctx, listing, [grad if fate else None for grad, fate in zip(grads, fates, strict=True)])
+    return [None] * len(grads)
+
+
+def _fate(accumulator: Any) -> Literal["accumulated", "returned"] | None:
+    """Say what the running backward does with the gradient of a leaf, if it wants one."""
+    try:
+        return "accumulated" if accumulator and torch._C._will_engine_execute_node(accumulator) else None
+    except RuntimeError:  # which is its answer for an input of `autograd.grad`
+        return "returned"
+
+
+def _note(ctx: Any, listing: Listing, grads: list[Tensor | None]) -> None:
+    """The gradients are copied, since a later hook or kernel may overwrite them in a way that autograd cannot see."""
+    if not (present := [grad for grad in grads if grad is not None]):
+        return
+    copies = iter(torch._foreach_mul(present, 1))  # one launch for all
     stream = torch.cuda.current_stream(listing.keys.device) if listing.keys.is_cuda else None
-    noted = [_Use(ctx.layer, ctx.group, ctx.tables, listing, grads, stream)]
+    kept = [None if grad is None else next(copies) for grad in grads]
+    noted = [_Use(ctx.layer, ctx.group, ctx.tables, listing, kept, stream)]
 
     def hand_in() -> None:
         """This runs only if the backward succeeds, and queues the step behind all other uses' turns."""
@@ -79,7 +103,7 @@ def _note(ctx: Any, upstream: Sequence[Tensor | None]) -> None:
             _due.uses[callback] = noted.pop()
             torch_internals.after_backward(callback)
 
-    return torch_internals.after_backward(hand_in)
+    torch_internals.after_backward(hand_in)
 
 
 def _take_steps() -> None:
@@ -107,13 +131,17 @@ def _current(stream: torch.cuda.Stream) -> torch.cuda.Stream:
 def _take_step(use: _Use) -> None:
     layer, group, tables = use.layer, use.group, use.tables
     states = _states(layer, group, tables) if layer.optimizer == "rowwise_adagrad" else None
-    step = Step(tables, states, float(layer.lr), float(layer.eps))
+    layer.fused.move_to(layer.weights[0].device)
+    step = layer.fused.step_for(tables, states)
     sum_gradients(group, _fallback_reason(use, states) if group.backward else None, use.listing, use.grads, step)
     torch_internals.mark_written(*tables, *(states or ()))
+    if tables[0].itemsize == 2:
+        layer.fused.seed += 1  # on the device, so that each replay of a CUDA graph rounds anew
 
 
 def _states(layer: Any, group: Group, tables: Sequence[Tensor]) -> list[Tensor]:
-    states = [layer.state[index] for index in group.members]
+    held = layer.state._buffers  # which is quicker to index than the module
+    states = [held[str(index)] for index in group.members]
     for index, state, table in zip(group.members, states, tables, strict=True):
         if state.shape != (table.shape[0],) or state.device != table.device:
             raise ValueError(
@@ -126,8 +154,7 @@ def _states(layer: Any, group: Group, tables: Sequence[Tensor]) -> list[Tensor]:
 def _fallback_reason(use: _Use, states: list[Tensor] | None) -> str | None:
     """The kernels take addresses on trust, and update all tables at once."""
     if not all(
-        (table.shape, table.dtype, table.device) == ((span.rows, grad.shape[1]), grad.dtype, grad.device)
-        and is_dense(table)
+        fits(table, span, grad) and is_dense(table)
         for table, span, grad in zip(use.tables, use.listing.spans, use.grads, strict=True)
         if grad is not None
     ):
@@ -145,8 +172,7 @@ def _merge(uses: list[_Use]) -> _Use:
         [(use.listing, use.listing.spans[index], grad) for use in uses if (grad := use.grads[index]) is not None]
         for index in range(len(uses[0].tables))
     ]
-    if not (parts := [(listing, span) for own in by_table for listing, span, _ in own]):
-        return uses[0]
+    parts = [(listing, span) for own in by_table for listing, span, _ in own]
     first_bags = accumulate((span.bag_count for _, span in parts), initial=0)
     scales = [listing.scales[span.bags] for listing, span in parts if listing.scales is not None]
     merged = Listing(

@@ -45,8 +45,9 @@ def backward(
 
 
 def checked_pool(tables: Sequence[Tensor], batches: Sequence[Bags], mode: str) -> list[Tensor]:
-    """Values are checked where they exist, and where the checks would not end up in somebody's graph."""
-    if not fallback.call_reason(*tables, *(bags.ids for bags in batches)) and not tables[0].is_meta:
+    """Values are checked where they exist, and in a compiled or exported graph. Other tracers get no checks."""
+    plain = not fallback.call_reason(*tables, *(bags.ids for bags in batches))
+    if (plain or torch.compiler.is_compiling()) and not tables[0].is_meta:
         inputs.enforce(inputs.judge(tables, batches), tables, batches)
     return [_pool(table, bags, mode) for table, bags in zip(tables, batches, strict=True)]
 
@@ -112,4 +113,19 @@ def _update(step: Step, index: int, span: Span, ids: Tensor, terms: Tensor) -> N
         squares = step.states[index][rows] + sums.square().mean(1)
         step.states[index][rows] = squares.to(step.states[index].dtype)
         sums = sums / (squares.sqrt() + step.eps)[:, None]
-    table[rows] = (table[rows] - step.lr * sums).to(table.dtype)
+    exact = table[rows] - step.lr * sums
+    table[rows] = (
+        _round_at_random(exact, table.dtype, int(step.seed) + 2**20 * index)
+        if table.itemsize == 2
+        else exact.to(table.dtype)
+    )
+
+
+def _round_at_random(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Round to either neighbour, with the chances that keep the expected value. The kernel draws other bits."""
+    nearest = exact.to(dtype)
+    other = nearest.nextafter(torch.where(exact > nearest, torch.inf, -torch.inf).to(dtype))
+    chance = (exact - nearest) / (other.float() - nearest)
+    generator = torch.Generator(exact.device).manual_seed(seed)
+    draw = torch.rand(exact.shape, generator=generator, dtype=torch.float32, device=exact.device)
+    return torch.where(draw < chance, other, nearest)

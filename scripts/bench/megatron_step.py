@@ -8,10 +8,8 @@ import copy
 import functools
 import gc
 import logging
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,13 +28,6 @@ from timing import Results, check
 LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH = 4, 2048, 16, 128256, 512
 MICRO_BATCHES = 8
 TOKENS = (512, 4096, 16384)
-_PATCHED = (torch.nn.RMSNorm, tensor_parallel.VocabParallelEmbedding)
-
-
-class Variant(NamedTuple):
-    forwards: turns.Forwards
-    loss: Callable[..., Any]
-    model: Any
 
 
 def make_model(tied: bool, fused_loss: bool = False) -> Any:
@@ -72,21 +63,7 @@ def make_model(tied: bool, fused_loss: bool = False) -> Any:
     )
 
 
-def make_variant(tied: bool, fused_loss: bool = False) -> Variant:
-    """The patched layers and the loss as they are now, and a new model."""
-    forwards = {layer: layer.forward for layer in _PATCHED}
-    return Variant(forwards, tensor_parallel.vocab_parallel_cross_entropy, make_model(tied, fused_loss))
-
-
-def use_loss(loss: Callable[..., Any]) -> None:
-    """A model looks this function up at each call, in one module or the other."""
-    for module in (tensor_parallel, sys.modules[loss.__module__]):
-        module.vocab_parallel_cross_entropy = loss
-
-
-def step(variant: Variant, batches: torch.Tensor) -> torch.Tensor:
-    use_loss(variant.loss)
-    model = variant.model
+def step(model: Any, batches: torch.Tensor) -> torch.Tensor:
     positions = torch.arange(LENGTH, device=batches.device).expand_as(batches[0])
     mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=batches.device).triu(1)
     model.zero_grad_buffer()
@@ -103,40 +80,40 @@ def draw(tokens: int) -> torch.Tensor:
     return torch.randint(VOCABULARY, (MICRO_BATCHES, tokens // LENGTH, LENGTH)).cuda()
 
 
-def follow(variants: dict[str, Variant], steps: int) -> dict[str, list[float]]:
+def follow(variants: dict[str, tuple[turns.Swaps, Any]], steps: int) -> dict[str, list[float]]:
     """Each variant's losses under SGD on one batch, through the freeze. Their first gradients must agree."""
     losses, batches = {name: [] for name in variants}, draw(TOKENS[1])[:2]
     for turn in range(steps):
-        for name, variant in variants.items():
-            turns.use(variant.forwards)
-            losses[name].append(step(variant, batches).item())
-            for parameter in variant.model.parameters():
+        for name, (swaps, model) in variants.items():
+            turns.use(swaps)
+            losses[name].append(step(model, batches).item())
+            for parameter in model.parameters():
                 parameter.data.sub_(parameter.main_grad, alpha=0.03)
         tuned_kernels.step()
         if turn == 0:
             for (name, stock), ours in zip(
-                variants["stock"].model.named_parameters(), variants["ours"].model.parameters(), strict=True
+                variants["stock"][1].named_parameters(), variants["ours"][1].parameters(), strict=True
             ):
                 check(name, ours.main_grad, stock.main_grad.double(), 0.05)
     return losses
 
 
 def measure(results: Results, tied: bool, token_counts: list[int]) -> None:
-    variants = {"stock": make_variant(tied), "stock with its fused loss": make_variant(tied, fused_loss=True)}
+    stock = {"stock": make_model(tied), "stock with its fused loss": make_model(tied, fused_loss=True)}
     resident = torch.cuda.memory_allocated()
     tuned_kernels.enable(table="none", strict=True)
-    variants["ours"] = make_variant(tied)
+    ours = make_model(tied)
+    variants = {name: (turns.patched("*"), model) for name, model in stock.items()} | {"ours": (turns.patched(), ours)}
     results.add(suite="loss", tied=tied, losses=follow(variants, 6))
     for tokens in token_counts:
         batches = draw(tokens)
-        runs = {name: (each.forwards, functools.partial(step, each, batches)) for name, each in variants.items()}
+        runs = {name: (swaps, functools.partial(step, model, batches)) for name, (swaps, model) in variants.items()}
         row = turns.take(runs, 8 if tokens == TOKENS[0] else 3)  # a step that the host bounds is noisy
         peaks = {name: peak - resident for name, peak in row["peak_bytes"].items()}  # less the other models
         results.add(suite="step", tied=tied, tokens=tokens, **row | {"peak_bytes": peaks})
     report = tuned_kernels.report()
     results.add(suite="calls", tied=tied, calls=report.calls, compiles_after_freeze=report.compiles_after_freeze)
-    turns.use(variants["ours"].forwards)
-    use_loss(variants["ours"].loss)
+    turns.use(variants["ours"][0])
     tuned_kernels.disable()
 
 

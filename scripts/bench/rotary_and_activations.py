@@ -29,6 +29,7 @@ from tuned_kernels import ops
 torch._functorch.config.donated_buffer = False  # or a compiled backward cannot run twice
 torch._functorch.config.enable_autograd_cache = False
 torch._inductor.config.compile_threads = 1
+torch._inductor.config.autotune_local_cache = False  # so that it tunes on an idle GPU, just before it is timed
 
 Function = Callable[..., Any]
 _BATCH = 4
@@ -221,9 +222,8 @@ def _fill_caches(suite: str, case: Case) -> None:
     logging.getLogger("tuned_kernels").setLevel(logging.WARNING)
     torch.compiler.reset()
     tuned_kernels.enable(table="none", include=())
-    with torch._inductor.config.patch(fx_graph_cache=False, autotune_local_cache=False):
-        for function in (case.ours, *({} if suite == "forms" else case.peers()).values()):
-            _results(function, case.operands(), case.upstream(), getattr(torch, case.dtype))
+    for function in (case.ours, *({} if suite == "forms" else case.peers()).values()):
+        _results(function, case.operands(), case.upstream(), getattr(torch, case.dtype))
     tuned_kernels.freeze()
     tuned_kernels.disable()
 
@@ -237,7 +237,9 @@ def main() -> None:
     logging.getLogger("tuned_kernels").setLevel(logging.WARNING)
     cases = [(suite, case) for suite in options.suites for case in SUITES[suite]]
     with multiprocessing.get_context("spawn").Pool(min(len(os.sched_getaffinity(0)), len(cases))) as pool:
-        pool.starmap_async(_fill_caches, cases, 1).wait()
+        filled = pool.starmap_async(_fill_caches, cases, 1)
+        SUITES["rotary"][0].peers()  # their imports take seconds too
+        filled.wait()
     for suite, case in cases:
         op = "rotary" if isinstance(case, Rotary) else "gated_activation"
         results.add(suite=suite, op=op, **vars(case), moved_bytes=case.moved_bytes, **measure(suite, case))

@@ -17,8 +17,9 @@ from tuned_kernels.state import current
 from tuned_kernels.tuning.tuner import Slot
 
 _WIDEST = 2**26
-# Below this many elements, PyTorch's two operators cost the host less than a launch from Python saves the GPU.
-FEWEST_ELEMENTS = 4 * 2**20
+# Below this many elements, a launch from Python costs the host more than the kernel saves the GPU. Beside an H100 the
+# cost is 25 µs over that of PyTorch's two operators, forward plus backward, and the saving 4 µs for a million elements.
+FEWEST_ELEMENTS = 7 * 2**20
 
 
 def bind(formula: Formula, gate: Tensor, up: Tensor | None = None, *, routed: bool = True) -> Bound | str:

@@ -14,7 +14,7 @@ from tuned_kernels.runtime.layout import VECTOR_BYTES, itemsize
 from tuned_kernels.tuning.families import Family, Tunable
 from tuned_kernels.tuning.trials import CHECKED_ELEMENTS, INPUT_BYTES, Random, Trial
 
-_SHAPES = ((4, 1), (4, 2), (8, 1), (2, 1))  # warps, and whole vectors for each thread
+_SHAPES = ((4, 1), (2, 1), (8, 2))  # warps, and whole vectors for each thread
 _EXAMPLES = {
     "SwiGLU": Gating("silu", 3072, "bfloat16", "bfloat16", "bfloat16"),
     "GeGLU, packed with a bias": Gating("gelu_tanh", 1024, "float16", "float16", "float16", "gate_first", "float16"),
@@ -29,7 +29,7 @@ def _candidates(key: GatingForwardKey | GatingBackwardKey, device: Device) -> li
         return [GatingConfig(4, 2048), GatingConfig(4, 512)]
     gating = key.gating
     vector_bytes = vector_of(gating) * max(map(itemsize, (gating.gate, gating.up, gating.y)))
-    vectors = VECTOR_BYTES // vector_bytes  # so that a thread has as many bytes in flight with short vectors
+    vectors = min(VECTOR_BYTES // vector_bytes, 4)  # more short vectors keep a thread's bytes in flight up
     return [GatingConfig(warps, warps * device.warp_size * vectors * loads) for warps, loads in _SHAPES]
 
 

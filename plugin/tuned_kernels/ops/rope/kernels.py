@@ -34,24 +34,33 @@ class RotarySpec:
 
 @triton.jit
 def _load_pairs(
-    start: tl.tensor, unit: tl.tensor, live: tl.tensor, interleaved: tl.constexpr, spec: tl.constexpr
+    start: tl.tensor,
+    unit: tl.tensor,
+    live: tl.tensor,
+    interleaved: tl.constexpr,
+    eviction: tl.constexpr,
+    spec: tl.constexpr,
 ) -> tl.tuple:
     if interleaved:
-        both = tl.load(start + unit * (2 * spec.pairs) + tl.arange(0, 2 * spec.pairs)[None, :], live)
-        first, second = tl.split(tl.reshape(both.to(tl.float32), (spec.tile, spec.pairs, 2)))
+        at = start + unit * (2 * spec.pairs) + tl.arange(0, 2 * spec.pairs)[None, :]
+        both = tl.load(at, live, eviction_policy=eviction).to(tl.float32)
+        first, second = tl.split(tl.reshape(both, (spec.tile, spec.pairs, 2)))
     else:
         at = start + unit * spec.pairs + tl.arange(0, spec.pairs)[None, :]
-        first, second = tl.load(at, live).to(tl.float32), tl.load(at + spec.turned // 2, live).to(tl.float32)
+        first = tl.load(at, live, eviction_policy=eviction).to(tl.float32)
+        second = tl.load(at + spec.turned // 2, live, eviction_policy=eviction).to(tl.float32)
     return first, second
 
 
 @triton.jit
 def _load_angles(start: tl.tensor, unit: tl.tensor, live: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The cache is asked to keep them, or the heads that stream past would push them out before the next sample."""
     if spec.angles_shared:
-        first = tl.load(start + unit * spec.pairs + tl.arange(0, spec.pairs)[None, :], live).to(tl.float32)
+        at = start + unit * spec.pairs + tl.arange(0, spec.pairs)[None, :]
+        first = tl.load(at, live, eviction_policy="evict_last").to(tl.float32)
         second = first
     else:
-        first, second = _load_pairs(start, unit, live, spec.angles_interleaved, spec)
+        first, second = _load_pairs(start, unit, live, spec.angles_interleaved, "evict_last", spec)
     return first, second
 
 
@@ -85,7 +94,7 @@ def _rotate_tile(
     turns = live & (unit < spec.turning_units)
 
     await_previous(spec.pdl)
-    a, b = _load_pairs(x + spec.turned_at, unit, turns, spec.source_interleaved, spec)
+    a, b = _load_pairs(x + spec.turned_at, unit, turns, spec.source_interleaved, "", spec)
     if spec.kept:
         # Loaded before any store, behind which the compiler would have to leave them.
         low = (unit - spec.turning_units) * spec.vector

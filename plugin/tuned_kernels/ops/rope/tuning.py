@@ -14,7 +14,7 @@ from tuned_kernels.runtime.layout import VECTOR_BYTES, itemsize
 from tuned_kernels.tuning.families import Family, Tunable
 from tuned_kernels.tuning.trials import CHECKED_ELEMENTS, INPUT_BYTES, Random, Trial
 
-_SHAPES = ((4, 1), (4, 2), (8, 1), (2, 1))  # warps, and pairs of whole vectors for each thread
+_SHAPES = ((4, 2), (4, 1), (2, 1))  # warps, and pairs of whole vectors for each thread
 _HEADS = (12, 4)  # of q and of k in a trial; the kernel's speed hardly depends on them
 _WIDEST_HEAD = 512
 _WHOLE = Rotation(128, 128, "bfloat16", "bfloat16", "bfloat16", "bfloat16", "bfloat16")

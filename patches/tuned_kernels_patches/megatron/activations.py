@@ -85,10 +85,11 @@ def choosing_kernels(original: Function) -> Function:
             return grads
         return original(x.shape[-1] // 2)[1](grad, x, out_dtype=out_dtype, weights=weights, clamp=clamp)
 
-    for ours, theirs in zip((forward, backward), original(1), strict=True):
+    kernels: tuple[Function, Function] = forward, backward
+    for ours, theirs in zip(kernels, original(1), strict=True):
         if (names := list(inspect.signature(theirs).parameters)) != list(inspect.signature(ours).parameters):
             raise Declined(f"its kernels have arguments whose meaning is not known: {', '.join(names)}")
-    return functools.wraps(original)(lambda n_cols: (forward, backward))
+    return functools.wraps(original)(lambda n_cols: kernels)
 
 
 def _bind(activation: Activation, x: Tensor, bias: Any, weights: Any, grad: Any) -> Bound | str:

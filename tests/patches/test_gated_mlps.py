@@ -275,7 +275,7 @@ def test_a_relus_gate_may_be_edited_after_the_call(x):
 
 def test_a_small_call_runs_the_stock_forward_until_the_settings_change(x):
     mlps = pair(llama)
-    route_small_calls(activation_elements=4 * x.numel())
+    route_small_calls(activation_elements=2 * x.numel())
     for _ in range(2):
         check_left_alone(*mlps, x, "too small")
     check_fused(*mlps, randn(4, 3, WIDTH))

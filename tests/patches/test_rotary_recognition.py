@@ -173,6 +173,26 @@ def test_a_look_alike_runs_as_it_is_and_the_report_says_why(turn, reason):
     assert (tk.report().calls["rotary"], reason in reasons()) == ({"triton": 0, "torch": 1}, True), reasons()
 
 
+def test_a_helper_that_counts_its_calls_is_never_run_by_a_probe_nor_skipped():
+    count, seen = 0, []
+
+    def counting(x, cos, sin):
+        nonlocal count
+        count += 1
+        return whole(x, cos, sin)
+
+    def listing(x, cos, sin, seen=seen):
+        seen.append(x.ndim)
+        return whole(x, cos, sin)
+
+    for helper in (counting, listing):
+        function = for_both(whole)
+        ours = swapped(function)
+        function.__closure__[0].cell_contents = helper
+        ours(*operands())
+    assert (count, len(seen), tk.report().calls["rotary"]["triton"]) == (2, 2, 0)
+
+
 def test_tables_that_need_a_gradient_get_the_stock_one():
     arguments = [each.requires_grad_() for each in operands()]
     ours, stock = (results_and_gradients(each, *arguments) for each in (swapped(LLAMA), LLAMA))

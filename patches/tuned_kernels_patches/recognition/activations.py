@@ -71,8 +71,11 @@ class ActivationPattern:
         return bound
 
     def fewest_elements(self, place: torch.device) -> int:
-        """The size of a layer's input below which it runs as it is. Its gate is usually at least twice as wide."""
-        return current().limit("activation elements", call.FEWEST_ELEMENTS, device.describe(place)) // 2
+        """The size of a layer's input below which it runs as it is.
+
+        A gate is a few times as wide as that input, but reading the layer costs the host more than the bare op does.
+        """
+        return current().limit("activation elements", call.FEWEST_ELEMENTS, device.describe(place))
 
 
 def _in_order(up_first: bool, first: Any, second: Any = None) -> tuple[Tensor, Tensor | None]:

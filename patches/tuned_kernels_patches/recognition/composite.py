@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from tuned_kernels.dispatch import fallback
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.patching.registry import Declined
-from tuned_kernels.runtime.modes import function_modes, interception
+from tuned_kernels.runtime.modes import any_mode, function_modes, interception
 from tuned_kernels.state import current
 from tuned_kernels_patches.recognition import probing, wiring
 from tuned_kernels_patches.recognition.engine import MOST_PROBES, NO_LAYER, Function, Recogniser
@@ -23,6 +23,7 @@ from tuned_kernels_patches.recognition.pattern import Pattern, argument
 from tuned_kernels_patches.recognition.snapshots import Reader, Snapshot, observer
 
 Found = TypeVar("Found")
+_Decided = tuple[wiring.Wiring, Recogniser] | str  # or the fallback reason
 
 
 def for_method(
@@ -40,16 +41,12 @@ def for_method(
         if is_dynamo_compiling():
             leave_to_torch(pattern.op, fallback.COMPILED)
         # The host bounds a step of small calls, so such a call must cost no more than this one frame.
-        elif (
-            method.limit
-            and args
-            and type(args[0]) is Tensor
-            and not function_modes()
-            and args[0].numel() < method.limit
-        ):
+        elif (limit := method.limit) and args and type(x := args[0]) is Tensor and not function_modes():
+            if x.numel() >= limit:
+                return method.call(self, args, kwargs)
             method.calls[small] += 1
-        elif (run := method.prepare(self, args, kwargs)) is not None:
-            return run()
+        else:
+            return method.call(self, args, kwargs)
         return original(self, *args, **kwargs)
 
     return replacement
@@ -65,61 +62,67 @@ class _Method:
             raise Declined(refusal)
         self._children: dict[type, Reader] = {}
         self._found: dict[Hashable, Any] = {}  # wirings and cores, or the reasons why there are none
-        self.limit = 0  # known from the first call until the settings change
+        self._place: torch.device | None = None  # that has kernels, and that the next two were looked up for
+        self.limit = 0
         self.calls: dict[tuple[str, str | None], int] = {}
 
-    def prepare(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
-        """What runs the call; or None, counted with its reason, if the stock code must."""
-        op, kind = self._pattern.op, type(layer)
+    def call(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get(self._original.__code__.co_varnames[1])
         if len(args) + len(kwargs) != 1 or not isinstance(x, Tensor):
-            return leave_to_torch(op, f"{kind.__name__}: it is called with other arguments than one tensor")
-        if reason := interception() or fallback.support_reason(x.device):
-            return leave_to_torch(op, reason)
-        state = current()
-        self.limit, self.calls = self._fewest(x.device), state.journal.calls
-        state.on_change.add(self._forget_limit)
-        if type(x) is Tensor and x.numel() < self.limit:
-            return leave_to_torch(op, fallback.SMALL)
-        try:
-            reader = self._readers.get(kind) or self._readers.setdefault(kind, Reader(kind, self._original))
-            snapshot = reader.snapshot(layer)
-            wired = self._once(snapshot, lambda: wiring.trace(self._original, snapshot, self._pattern.operators))
-            inside = self._inside(layer, wired)
-            core = self._once((snapshot, *inside.values()), lambda: self._core(snapshot, wired, inside))
-        except Declined as declined:
-            return leave_to_torch(op, f"{kind.__name__}: {declined}")
-        observed = (f"{kind.__name__}: its {name} {why}" for name in inside if (why := observer(layer._modules[name])))
-        if reason := interception(next(observed, None)):  # a hook may be gone when a checkpoint recomputes
-            return leave_to_torch(op, reason)
-        return functools.partial(self._run, layer, x, wired, core)
+            decided: _Decided = f"{type(layer).__name__}: it is called with other arguments than one tensor"
+        else:
+            decided = (any_mode() and interception()) or self._route(x) or self._decide(layer)
+        if isinstance(decided, str):
+            leave_to_torch(self._pattern.op, decided)
+            return self._original(layer, *args, **kwargs)
 
-    def _run(self, layer: Any, x: Tensor, wired: wiring.Wiring, core: Recogniser) -> Any:
+        (before, _, after), core = decided
         children = layer._modules
-        projected = [children[name](x) for name in wired.before]
-        result = core.call(NO_LAYER, tuple(projected or [x]), {})
+        projected = tuple([children[name](x) for name in before])
+        result = core.call(NO_LAYER, projected or (x,), {})
         if result is None:
-            return self._original(_having_called(layer, dict(zip(wired.before, projected, strict=True))), x)
+            return self._original(_having_called(layer, dict(zip(before, projected, strict=True))), x)
         del projected  # as the stock code would have, before the next layer allocates
-        for name in wired.after:
+        for name in after:
             result = children[name](result)
         return result
 
-    def _forget_limit(self) -> None:
-        self.limit = 0
+    def _route(self, x: Tensor) -> str | None:
+        if x.device != self._place:
+            if reason := fallback.support_reason(x.device):
+                return reason
+            state = current()
+            self._place, self.limit, self.calls = x.device, self._fewest(x.device), state.journal.calls
+            state.on_change.add(self._forget_route)
+        return fallback.SMALL if self.limit and type(x) is Tensor and x.numel() < self.limit else None
 
-    def _inside(self, layer: Any, wired: wiring.Wiring) -> dict[str, Snapshot]:
-        snapshots = {}
-        for name in wired.inside:
-            kind = type(child := layer._modules[name])
-            if child._parameters or child._buffers or child._modules:
-                raise Declined(f"it computes with the result of {name}, which is not a plain activation")
-            try:
-                reader = self._children.get(kind) or self._children.setdefault(kind, Reader(kind))
-                snapshots[name] = reader.snapshot(child)
-            except Declined as declined:
-                raise Declined(f"{name}: {declined}") from None
-        return snapshots
+    def _decide(self, layer: Any) -> _Decided:
+        kind, observed = type(layer), None
+        try:
+            reader = self._readers.get(kind) or self._readers.setdefault(kind, Reader(kind, self._original))
+            snapshot = reader.snapshot(layer)
+            wired = self._once(snapshot, wiring.trace, self._original, snapshot, self._pattern.operators)
+            inside = {}
+            for name in wired.inside:
+                inside[name] = self._snapshot_of(name, child := layer._modules[name])
+                if why := observer(child):
+                    observed = f"{kind.__name__}: its {name} {why}"
+            core = self._once((snapshot, *inside.values()), self._core, snapshot, wired, inside)
+        except Declined as declined:
+            return f"{kind.__name__}: {declined}"
+        return interception(observed) or (wired, core)  # a hook may be gone when a checkpoint recomputes
+
+    def _forget_route(self) -> None:
+        self._place, self.limit = None, 0
+
+    def _snapshot_of(self, name: str, child: Any) -> Snapshot:
+        if child._parameters or child._buffers or child._modules:
+            raise Declined(f"it computes with the result of {name}, which is not a plain activation")
+        kind = type(child)
+        try:
+            return (self._children.get(kind) or self._children.setdefault(kind, Reader(kind))).snapshot(child)
+        except Declined as declined:
+            raise Declined(f"{name}: {declined}") from None
 
     def _core(self, snapshot: Snapshot, wired: wiring.Wiring, inside: dict[str, Snapshot]) -> Recogniser:
         core = wiring.core(self._original, snapshot, wired, inside)
@@ -129,15 +132,16 @@ class _Method:
             probing.recognise(self._pattern, lambda drawn: core(*drawn.values()), examples)
         return Recogniser(self._pattern, self._patch, core, None, is_read=True)
 
-    def _once(self, key: Hashable, find: Callable[[], Found]) -> Found:
-        if key not in self._found:
+    def _once(self, key: Hashable, find: Callable[..., Found], *arguments: Any) -> Found:
+        found: Found | str | None = self._found.get(key)
+        if found is None:
             if len(self._found) >= MOST_PROBES:
                 raise Declined("its attributes keep changing")
             try:
-                self._found[key] = find()
+                found = find(*arguments)
             except Declined as declined:
-                self._found[key] = str(declined)
-        found: Found | str = self._found[key]
+                found = str(declined)
+            self._found[key] = found
         if isinstance(found, str):
             raise Declined(found)
         return found

@@ -91,6 +91,7 @@ def _read_function(function: Any, code: Code) -> list[Any]:
         raise Declined("it is compiled, or wrapped by another library")
     names = code.attributes
     outside = [code.get(cell, "cell_contents") for cell in function.__closure__ or ()]
+    outside += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for each in _codes(function.__code__):
         for name in sorted(_REFUSED_NAMES.keys() & each.co_names):
             raise Declined(f"it {_REFUSED_NAMES[name]}")
@@ -100,6 +101,8 @@ def _read_function(function: Any, code: Code) -> list[Any]:
             step, name = instruction.opname, instruction.argval
             if step in _REFUSED_INSTRUCTIONS:
                 raise Declined(f"it {_REFUSED_INSTRUCTIONS[step]}")
+            if step == "STORE_DEREF" and name in function.__code__.co_freevars:
+                raise Declined("it changes a variable outside itself")
             loads_attribute = step in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
             if step == "LOAD_GLOBAL" or (loads_attribute and module):
                 outside.append(_look_up(module if loads_attribute else _Globals(function), name, code))

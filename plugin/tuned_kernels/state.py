@@ -1,9 +1,13 @@
-"""All that lasts from one `enable()` to the next, and who owns each part. `restart` makes it afresh."""
+"""What the plugin has learnt of a job since its warm-up began, and who owns each part. `restart` discards it."""
 
 import os
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+import torch
 
 from tuned_kernels import settings as settings_module
 from tuned_kernels.reporting.journal import Journal
@@ -27,9 +31,15 @@ class Routing:
 class Edits:
     """What `dispatch.in_place` has learnt of the tensors that one patch saves for backward."""
 
-    places: set[int] = field(default_factory=set)  # of the operands that the job edits in place
+    operands: set[int] = field(default_factory=set)  # the indices of those that the job edits in place
+    # By operand and device, whether a checksum has changed. The flags are read at the freeze, since that waits.
+    flags: dict[tuple[int, torch.device], torch.Tensor] = field(default_factory=dict)
     widths: set[int] = field(default_factory=set)  # of all operands, by which an error is traced to the patch
     copying: bool = True  # false once a call after the freeze has found nothing to copy
+
+    def add(self, operands: Iterable[int] = ()) -> None:
+        self.operands.update(operands)
+        self.copying = True
 
 
 class State:
@@ -40,6 +50,7 @@ class State:
         self.foreign = ForeignTunings(self.tuner)
         self.freeze: Freeze | None = None  # the latest
         self.edits: defaultdict[str, Edits] = defaultdict(Edits)  # by patch
+        self.checksums: weakref.WeakSet[Any] = weakref.WeakSet()  # of the warm-up's forwards that await their backward
         self.probes: Counter[str] = Counter()  # how often each patch has had the recogniser run the stock code
         self.on_change: set[Callable[[], None]] = set()  # each call site that has bound a call adds its `forget`
 
@@ -52,6 +63,17 @@ class State:
         self.journal.strict = self.settings.strict
         while self.on_change:
             self.on_change.pop()()
+
+    def record_freeze(self, freeze: Freeze) -> None:
+        self.freeze = freeze
+        for edits in list(self.edits.values()):
+            edits.add([index for (index, _), differs in list(edits.flags.items()) if differs])
+
+    def resume_warm_up(self) -> None:
+        """Take back a freeze that came early for the sake of a graph capture. The configs stay."""
+        self.tuner.frozen = self.foreign.frozen = False
+        for edits in self.edits.values():
+            edits.add()
 
     def limit(self, name: str, default: int, device: Device) -> int:
         """The size under which a call goes to PyTorch, or 0 if calls of any size go to Triton."""

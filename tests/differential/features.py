@@ -19,12 +19,12 @@ import tuned_kernels as tk
 from helpers import DEVICE
 
 FEATURES = {}
-_EDIT = "an edit in place, before the freeze and after it"
+EDIT = "an edit in place, before the freeze and after it"
 # Where stock refuses one of these, ours may allow it. It must then give what stock gives for the other feature.
 MAY_SUCCEED = {
     "a saved-tensor hook that unpacks to another dtype": "a plain call",
     "other inputs, made in inference mode": "other inputs, detached",
-    **{f"{_EDIT}, of {what}": f"{_EDIT}, of nothing" for what in ("the inputs", "strided inputs", "the weights")},
+    **{f"{EDIT}, of {what}": f"{EDIT}, of nothing" for what in ("the inputs", "strided inputs", "the weights")},
 }
 
 
@@ -218,6 +218,22 @@ def with_replaced(path, layer, inputs):
         return plain(layer, inputs), replaced.call_count
 
 
+def with_replaced_in_forward(path, layer, inputs):
+    with mock.patch(path, wraps=pkgutil.resolve_name(path)):
+        result = checkpointing.checkpoint(layer, *inputs, use_reentrant=False)
+    return finish(result, layer, inputs)
+
+
+@feature("a mode inside a checkpoint, around a call that saves nothing")
+def mode_inside_checkpoint(layer, inputs):
+    def block(*given):
+        with Functions(), torch.no_grad():
+            layer(*given)
+        return layer(*given)
+
+    return finish(checkpointing.checkpoint(block, *inputs, use_reentrant=False), layer, inputs)
+
+
 def save_products(_, operator, *args, **kwargs):
     return operator is torch.ops.aten.mm.default
 
@@ -285,7 +301,7 @@ EDITS = {
 }
 
 
-@feature(_EDIT, edit=EDITS)
+@feature(EDIT, edit=EDITS)
 def edited(layer, inputs, edit):
     weights = copy.deepcopy(layer.state_dict())
     before = copy.deepcopy(finish(edit(layer, *inputs), layer, inputs)[1])

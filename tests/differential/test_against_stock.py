@@ -1,12 +1,16 @@
-"""Every patched layer beside the stock one, under a table of PyTorch's features, on both routes."""
+"""Every patched layer beside the stock one, under a table of PyTorch's features, on both routes.
+
+The table runs in the warm-up and after the freeze, since only the warm-up hands a kernel copies of its operands.
+"""
 
 import functools
 import importlib
+import itertools
 from pathlib import Path
 
 import pytest
 import torch
-from features import FEATURES, MAY_SUCCEED, plain, with_replaced
+from features import EDIT, FEATURES, MAY_SUCCEED, plain, with_replaced, with_replaced_in_forward
 from torch.utils._pytree import tree_flatten
 
 import tuned_kernels as tk
@@ -21,7 +25,7 @@ SUBJECTS = {
 }
 
 
-def outcome(subject, feature, routed=False):
+def outcome(subject, feature, routed=False, frozen=False):
     """What the feature sees, or the error that it ends with. A first call has bound the usual one by then."""
     state.restart(Settings(route="always", table="none", tune_budget_s=0), state.Routing())
     if routed:
@@ -31,6 +35,8 @@ def outcome(subject, feature, routed=False):
     for parameter in layer.parameters():
         torch.nn.init.uniform_(parameter, -1, 1)
     layer(*inputs)
+    if frozen:
+        tk.freeze()
     try:
         return feature(layer, inputs)
     except Exception as error:
@@ -57,7 +63,12 @@ def difference(ours, stock, tolerance):
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_a_patched_layer_does_what_the_stock_one_does(name):
     subject = SUBJECTS[name]
-    features = FEATURES | {f"a replaced {path}": functools.partial(with_replaced, path) for path in subject.functions}
+    features = dict(FEATURES)
+    for path in subject.functions:
+        features[f"a replaced {path}"] = functools.partial(with_replaced, path)
+        features[f"a {path} that is replaced for a checkpoint's forward"] = functools.partial(
+            with_replaced_in_forward, path
+        )
     stock = {words: outcome(subject, feature) for words, feature in features.items()}
     assert sum(isinstance(each, Exception) for each in stock.values()) < len(stock) / 4
     tk.enable()
@@ -67,13 +78,16 @@ def test_a_patched_layer_does_what_the_stock_one_does(name):
         assert tk.report().calls[subject.op] == {"triton": 0 if routed else 2, "torch": 2 if routed else 0}, (
             tk.report().fallbacks
         )
-        for words, feature in features.items():
-            ours, wanted = outcome(subject, feature, routed), stock[words]
+        for (words, feature), frozen in itertools.product(features.items(), (False, True)):
+            # An edit must first come in the warm-up. Nothing else differs there for a routed call.
+            if frozen == words.startswith(EDIT) and (frozen or routed):
+                continue
+            ours, wanted = outcome(subject, feature, routed, frozen), stock[words]
             if isinstance(wanted, Exception) and not isinstance(ours, Exception):
                 if isinstance(wanted, NotImplementedError):  # the family's own tests compare that with float64
                     continue
                 wanted = stock[MAY_SUCCEED.get(words, words)]
             tolerance = 2e-4 if subject.dtype == torch.float32 and "autocast" not in words else 0.03
             if found := difference(ours, wanted, tolerance):
-                differences[words, "routed" if routed else "on Triton"] = found
+                differences[words, "routed" if routed else "on Triton", "frozen" if frozen else "warming up"] = found
     assert not differences, "\n".join(f"{where}: {found}" for where, found in differences.items())

@@ -223,12 +223,12 @@ def test_a_parametrized_weight_is_computed_as_often_in_a_recomputation():
     torch.testing.assert_close(*grads)
 
 
-def test_an_eps_that_keeps_changing_leaves_few_bound_calls_behind(bindings):
+def test_an_eps_that_keeps_changing_leaves_few_bound_calls_behind_and_drops_none(bindings):
     stock, swapped = layers((nn.LayerNorm, tk.nn.LayerNorm))
-    for eps in (*range(1, 300), 1):
+    for eps in (*range(1, 261), 1):
         stock.eps = swapped.eps = eps / 10
         assert_alike_twice(stock, copy.deepcopy(swapped), randn(3, WIDTH))
-    assert bindings.call_count == 300  # the first has been dropped
+    assert bindings.call_count == 256 + 2 * 4
 
 
 def test_a_repeated_small_look_up_is_not_bound_again_and_a_large_one_goes_to_triton(bindings):

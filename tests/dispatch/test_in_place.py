@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import tuned_kernels as tk
 from helpers import DEVICE, randn, route_small_calls
+from tuned_kernels import session
 from tuned_kernels.ops.norms import call
 
 PATCH = "transformers.llama.LlamaRMSNorm"
@@ -70,9 +72,61 @@ def test_the_warm_up_keeps_a_copy_in_place_of_the_input_and_the_freeze_ends_the_
         x = randn(3, 16, dtype=torch.bfloat16) * 2
         _y, memory = layer(x), StorageWeakRef(x.untyped_storage())
         del x
+        layer(randn(3, 16, dtype=torch.bfloat16))  # the next call lets go of what nobody else has
         return not memory.expired()
 
     assert not keeps_its_input()
     tk.freeze()
     # On a CPU, PyTorch's operator saves an fp32 copy of its own.
     assert keeps_its_input() or (DEVICE == "cpu" and not tk.report().calls["rms_norm"]["triton"])
+
+
+def step_fused(layer, h):
+    layer.weight.grad = torch.ones_like(layer.weight)
+    torch.optim.Adam(layer.parameters(), lr=0.5, fused=True).step()
+
+
+UNCOUNTED_WRITES = {
+    "a fused optimizer's step": step_fused,
+    "to the weight's data": lambda layer, h: layer.weight.data.add_(1),
+    "new data for the weight": lambda layer, h: setattr(layer.weight, "data", layer.weight.data + 1),
+    "to the input's data": lambda layer, h: h.data.mul_(-2).add_(1),
+    "an input that is freed": lambda layer, h: h.untyped_storage().resize_(0),
+}
+
+
+@pytest.mark.parametrize("write", UNCOUNTED_WRITES.values(), ids=UNCOUNTED_WRITES)
+def test_a_write_that_autograd_does_not_count_is_seen_in_the_warm_up_too(write):
+    def train():
+        torch.manual_seed(0)
+        layer, grads = GemmaRMSNorm(16).to(DEVICE, torch.bfloat16), []
+        for _ in range(3):
+            x = randn(3, 16, dtype=torch.bfloat16)
+            y = layer(h := x * 2)
+            write(layer, h)
+            del h
+            grads += torch.autograd.grad((layer(y) * x.detach()).sum(), x)
+            tk.freeze()
+        return torch.stack(grads).float()
+
+    stock = train()
+    tk.enable(tune_budget_s=0, warmup_steps=100)
+    assert (train() - stock).norm() < 0.03 * stock.norm()
+    assert tk.report().calls["rms_norm"] == {"triton": 6, "torch": 0}
+
+
+def test_a_weight_that_is_first_edited_after_the_freeze_is_an_error_under_a_hook_too():
+    tk.enable(tune_budget_s=0)
+    tk.freeze()
+    layer = GemmaRMSNorm(16).to(DEVICE)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        y = layer(randn(3, 16))
+    torch.nn.init.ones_(layer.weight)
+    with pytest.raises(RuntimeError, match=r"set exclude to transformers\.gemma\.GemmaRMSNorm"):
+        y.sum().backward()
+
+
+def test_a_warm_up_that_goes_on_after_a_graph_capture_allows_edits_again(layer):
+    with session.frozen_for_capture():
+        expected = gradient(layer, RUNS["plainly"], in_place=False)
+    assert torch.equal(gradient(layer, RUNS["plainly"], in_place=True), expected)

@@ -230,3 +230,15 @@ def test_the_direct_launch_suits_the_installed_launcher_whatever_triton_calls_it
         assert (run, calls[0]) == (launcher.launch, calls[1])
     else:
         assert (run, fixed) == (launcher, ("function", "metadata", None, None, None))
+
+
+def test_a_handler_in_c_that_is_chained_over_pythons_outlasts_the_freeze():
+    source = """
+        import faulthandler, signal, tuned_kernels as tk
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        faulthandler.register(signal.SIGUSR1, chain=True)
+        tk.freeze()
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    done = run_python(source)
+    assert (done.stdout, "most recent call first" in done.stderr) == ("handled\n", True)

@@ -102,9 +102,7 @@ def _target(logits: Any, labels: Any, vocab_size: Any, ignore_index: Any, shift_
 
 def _expect_edits() -> None:
     """The job edits logits that were deferred, so it will edit them when they are stored."""
-    edits = current().edits[_PATCH]
-    edits.places.add(0)
-    edits.copying = True
+    current().edits[_PATCH].add([0])
 
 
 def _is_stock(function: Any) -> bool:

@@ -1,4 +1,4 @@
-"""In-place edits of a tensor that our backward needs, and that the stock code's does not.
+"""In-index edits of a tensor that our backward needs, and that the stock code's does not.
 
 Llama's norm in bf16 saves an fp32 copy of its input, so `h += norm(h)` works with it. We save the input itself. In the
 warm-up a patch therefore saves a private copy, and watches the original. After the freeze it copies only what it has
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuned_kernels.dispatch.writes import Checksum
 from tuned_kernels.runtime.modes import saved_tensor_hooks
 from tuned_kernels.runtime.torch_internals import watch_writes
 from tuned_kernels.state import current
@@ -21,43 +22,54 @@ _MODIFIED = "modified by an inplace operation"
 _AUTOGRAD_ERROR = re.compile(_MODIFIED + r": \[[\w.]+ \[(?:\d+, )*(\d+)\]\]")
 
 
-class Watched:
-    """A bound call whose operands are copied or watched where that is needed."""
+class EditSafe:
+    """A bound call whose operands are copied, or checked for edits, where that is needed."""
 
     def __init__(
         self, patch: str, bound: Callable[..., Any], saved_by_stock: Collection[int], unsaved: Collection[int]
     ) -> None:
-        self.bound, self.edits = bound, current().edits[patch]
-        self._patch, self._saved_by_stock, self._tuner = patch, saved_by_stock, current().tuner
-        self._unsaved = unsaved
+        self._state = current()
+        self.bound, self.edits = bound, self._state.edits[patch]
+        self._patch, self._saved_by_stock, self._unsaved = patch, saved_by_stock, unsaved
 
     def __call__(self, *operands: Tensor | None) -> Any:
         """A call site skips this, and goes straight to `bound`, unless `edits.copying` or there is a hook."""
-        edits, frozen, hooks = self.edits, self._tuner.frozen, saved_tensor_hooks(False)
-        edits.copying = not frozen or bool(edits.places)
-        given, watched = list(operands), {}
-        for place, each in enumerate(operands):
-            if each is None or place in self._unsaved or (place in self._saved_by_stock and each.is_contiguous()):
+        edits, warming_up = self.edits, not self._state.tuner.frozen
+        edits.copying = warming_up or bool(edits.operands)
+        for earlier in list(self._state.checksums) if warming_up else ():
+            earlier.release_if_unused()
+        given, versions, checksums = list(operands), {}, {}
+        for index, each in enumerate(operands):
+            if each is None or index in self._unsaved or (index in self._saved_by_stock and each.is_contiguous()):
                 continue
-            if not frozen or place in edits.places:
-                given[place] = each.clone()
-            # Autograd sees no edit under a saved-tensor hook. There, a weight is the concern of the hook's owner.
-            if place not in edits.places and (not frozen or (hooks and each.ndim > 1)):
-                watched[place] = watch_writes(each)
+            if warming_up or index in edits.operands:
+                given[index] = each.clone()
+            # Under a saved-tensor hook autograd checks no version, so we must.
+            if index not in edits.operands and (warming_up or saved_tensor_hooks(False)):
+                versions[index] = watch_writes(each)
+                if warming_up and type(each) in (Tensor, torch.nn.Parameter) and not _is_capturing(each):
+                    checksums[index] = Checksum(each)
+                    self._state.checksums.add(checksums[index])
         result = self.bound(*given)
-        if watched and result is not None:
-            node = (
-                next(each.grad_fn for each in result if each.grad_fn) if isinstance(result, tuple) else result.grad_fn
-            )
-            node.register_prehook(functools.partial(self._check, watched, not frozen))
+        if versions and result is not None:
+            node = next(each.grad_fn for each in (result if isinstance(result, tuple) else (result,)) if each.grad_fn)
+            node.register_prehook(functools.partial(self._check, versions, checksums, warming_up))
         return result
 
-    def _check(self, watched: dict[int, Callable[[], bool]], copied: bool, _: Any) -> None:
-        if written := [place for place, was_written in watched.items() if was_written()]:
-            self.edits.places.update(written)
-            self.edits.copying = True
+    def _check(
+        self, versions: dict[int, Callable[[], bool]], checksums: dict[int, Checksum], copied: bool, _: Any
+    ) -> None:
+        for index, checksum in checksums.items():
+            differs = checksum.differs()
+            self.edits.flags[index, differs.device] = differs | self.edits.flags.get((index, differs.device), False)
+        if written := [index for index, was_written in versions.items() if was_written()]:
+            self.edits.add(written)
             if not copied:
                 raise RuntimeError(f"a tensor that backward needs was {_MODIFIED}. {_advice([self._patch])}")
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def allowing_edits(
@@ -69,18 +81,17 @@ def allowing_edits(
 ) -> Callable[..., Any]:
     """Wrap the bound call of a patch, for calls like the one with these operands.
 
-    `saved_by_stock` has the places of the operands that nobody may edit anyway, if they are contiguous, and
+    `saved_by_stock` has the indices of the operands that nobody may edit anyway, if they are contiguous, and
     `unsaved` those of the operands that our backward does not need.
     """
-    present = {place: each for place, each in enumerate(operands) if each is not None}
+    present = {index: each for index, each in enumerate(operands) if each is not None}
     if not (torch.is_grad_enabled() and any(each.requires_grad for each in present.values())):
         return bound
     edits = current().edits[patch]
     edits.widths.update(each.shape[-1] for each in present.values() if each.ndim)
-    unsaveable = {place for place, each in present.items() if each.is_inference()}
-    edits.places |= unsaveable
-    edits.copying = True
-    return Watched(patch, bound, {*saved_by_stock} - unsaveable, unsaved)
+    unsaveable = {index for index, each in present.items() if each.is_inference()}
+    edits.add(unsaveable)
+    return EditSafe(patch, bound, {*saved_by_stock} - unsaveable, unsaved)
 
 
 def naming_patches(run_backward: Callable[..., Any]) -> Callable[..., Any]:

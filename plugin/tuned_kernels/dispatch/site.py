@@ -4,6 +4,7 @@ The host bounds a step of small calls, and inside a step its caches are cold, so
 the step's time. Measure a change to it inside a step, where Python costs several times what it does in a loop.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from tuned_kernels.dispatch import dtensor, fallback
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.guard import Guard, guard_for
-from tuned_kernels.dispatch.in_place import Watched
+from tuned_kernels.dispatch.in_place import EditSafe
 from tuned_kernels.runtime.modes import (
     any_mode,
     dispatch_modes,
@@ -31,7 +32,7 @@ from tuned_kernels.tuning.tuner import Slot
 # Takes the operands. It returns the result or, having counted the reason, None if the caller must compute it.
 Bound = Callable[..., Any]
 
-_MOST_BOUND = 256  # at one site, against a constant that changes at every call
+_MOST_BOUND = 256  # kinds of call that a site keeps, against a constant that changes at every call
 
 
 class CallSite:
@@ -47,7 +48,7 @@ class CallSite:
     ) -> None:
         self._op, self._bind, self._fixed_dims, self._takes_dtensors = op, bind, fixed_dims, takes_dtensors
         # By grad mode and by constants: a guard, its bound call, and that call's wrapper if it allows in-place edits.
-        self._bound: tuple[dict[Hashable, list[tuple[Guard, Bound, Watched | None]]], ...] = ({}, {})
+        self._bound: tuple[dict[Hashable, list[tuple[Guard, Bound, EditSafe | None]]], ...] = ({}, {})
 
     def call(self, constants: Hashable, *operands: Any) -> Any:
         """The result; or None, counted with its reason, if the caller must compute it or reject the call.
@@ -65,10 +66,10 @@ class CallSite:
             known = self._bound[is_grad_enabled()][constants]
         except (KeyError, TypeError):
             known = []
-        for guard, bound, watched in known:
+        for guard, bound, safe in known:
             if guard(*operands):
-                if watched and (watched.edits.copying or saved_tensor_hooks(False)):
-                    return watched(*operands)
+                if safe and (safe.edits.copying or saved_tensor_hooks(False)):
+                    return safe(*operands)
                 return bound(*operands)
         return self._call_new(constants, operands)
 
@@ -86,14 +87,20 @@ class CallSite:
             decided = self._bind(constants, *operands)
         except (TypeError, ValueError) as error:  # not kept, since an invalid 4.0 equals a valid 4
             return leave_to_torch(self._op, str(error))
-        op = self._op
-        bound = (lambda *_: leave_to_torch(op, decided)) if isinstance(decided, str) else decided
+        bound = functools.partial(_decline, self._op, decided) if isinstance(decided, str) else decided
         if sum(map(len, list(self._bound[is_grad_enabled()].values()))) >= _MOST_BOUND:
-            self.forget()
+            return bound(*operands)  # and none is dropped, as a checkpoint's recomputation must find its forward's
         current().on_change.add(self.forget)
-        calls: tuple[Bound, Watched | None] = (bound.bound, bound) if isinstance(bound, Watched) else (bound, None)
+        calls: tuple[Bound, EditSafe | None] = (bound.bound, bound) if isinstance(bound, EditSafe) else (bound, None)
         self._bound[is_grad_enabled()].setdefault(constants, []).append((guard_for(operands, self._fixed_dims), *calls))
         return bound(*operands)
+
+
+def _decline(op: str, reason: str, *_: Any) -> None:
+    """A checkpoint remembers this, since the cause may be gone when it recomputes, as a replaced function may be."""
+    if is_grad_enabled() and saved_tensor_hooks(False):
+        interception(reason)
+    leave_to_torch(op, reason)
 
 
 class BoundBackward:

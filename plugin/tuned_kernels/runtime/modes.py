@@ -22,7 +22,7 @@ _HARMLESS = (
     "torch.distributed.tensor.debug",
 )
 # For each live checkpoint, by its id: the reason of each call that was intercepted, by its place in the checkpoint.
-intercepted: dict[int, dict[int, str]] = {}
+intercepted: dict[int, dict[int, str | None]] = {}
 
 
 def any_mode() -> bool:
@@ -41,7 +41,7 @@ def interception(own_reason: str | None = None) -> str | None:
         checkpoint, saved, recomputing = place
         if recomputing:
             return intercepted.get(id(checkpoint), {}).get(saved)
-        if reason:
+        if reason or id(checkpoint) in intercepted:  # of the calls at one place, only the last can have saved anything
             if id(checkpoint) not in intercepted:
                 weakref.finalize(checkpoint, intercepted.pop, id(checkpoint), None)
             intercepted.setdefault(id(checkpoint), {})[saved] = reason

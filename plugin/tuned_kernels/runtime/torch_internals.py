@@ -1,4 +1,4 @@
-"""Every use of a torch name that is not public. `tests/runtime/test_internals.py` fails when one moves."""
+"""Private names of torch that several modules need. `tests/runtime/test_internals.py` fails when one moves."""
 
 import functools
 import sys
@@ -46,6 +46,11 @@ def watch_writes(tensor: torch.Tensor) -> Callable[[], bool]:
     alias, version = tensor.detach(), tensor._version
     alias.data = alias.new_empty(0)  # which leaves it only the version counter
     return lambda: alias._version != version
+
+
+def is_only_owner(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor shares its memory. The storage's Python object is the second owner that is counted."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)
 
 
 def operator(name: str) -> Callable[..., torch.Tensor]:

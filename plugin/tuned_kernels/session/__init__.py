@@ -116,7 +116,7 @@ def frozen_for_capture() -> Iterator[None]:
         yield
     finally:
         if early and _session.steps.count < now.settings.warmup_steps:
-            now.tuner.frozen = now.foreign.frozen = False
+            now.resume_warm_up()
 
 
 def stand_aside_while(library: str, is_recording: Callable[[], bool]) -> None:
@@ -132,8 +132,7 @@ def _freeze_now(ends_warm_up: bool = True) -> None:
     if not _session.membership.takes_part() or (not is_enabled() and settings.switch(os.environ) is False):
         return
     now, first = current(), ends_warm_up and not current().tuner.frozen
-    record = functools.partial(setattr, now, "freeze")
-    protocol.freeze(now.tuner, now.foreign, _session.membership, _session.steps.count, record)
+    protocol.freeze(now.tuner, now.foreign, _session.membership, _session.steps.count, now.record_freeze)
     _session.compiles.listen()
     reports.write(now, report)
     if _session.reporting_process != os.getpid():  # a forked rank, which ends without running `atexit`

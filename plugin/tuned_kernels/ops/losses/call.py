@@ -57,7 +57,7 @@ def bind(
     limit = state.limit("loss logits", _FEWEST_LOGITS, where) if routed else 0
     # If a warm-up has only small calls, `allowing_edits` sees none of them. So the latest ones are watched here.
     watched: deque[tuple[int, Callable[[], bool]]] = deque(maxlen=16)
-    edited = state.edits[patch].places if patch else set()
+    edited = state.edits[patch].operands if patch else set()
 
     def call(logits: Tensor, target: Tensor) -> Any:
         if target.shape != logits.shape[:-1]:

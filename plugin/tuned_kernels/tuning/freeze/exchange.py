@@ -48,7 +48,7 @@ class Outcome(msgspec.Struct, Generic[AnyKey, AnyConfig]):
 
 
 def fitting(foreign: list[ForeignChoice]) -> list[ForeignChoice]:
-    """Keep as many choices as a message can hold. Their size is not ours to bound."""
+    """Keep as many choices as a message can hold. Other libraries may have any number of keys."""
     totals = itertools.accumulate(len(msgspec.json.encode(each)) + 1 for each in foreign)
     return foreign[: sum(total <= _MOST_FOREIGN_BYTES for total in totals)]
 

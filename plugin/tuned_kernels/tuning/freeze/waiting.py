@@ -1,5 +1,6 @@
 """Waits that have a limit, and that a signal ends."""
 
+import ctypes
 import functools
 import signal
 import threading
@@ -30,14 +31,14 @@ class Signals:
             handler = signal.getsignal(number)
             if callable(handler) and handler is not signal.default_int_handler:  # nothing catches a KeyboardInterrupt
                 self._wrappers[number] = functools.partial(self._handle, handler)
-                signal.signal(number, self._wrappers[number])
+                _set_handler(number, self._wrappers[number])
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for number, wrapper in self._wrappers.items():
             (handler,) = wrapper.args
             if signal.getsignal(number) is wrapper:  # a handler may have set another
-                signal.signal(number, handler)
+                _set_handler(number, handler)
         if self._raised is not None and self._raised is not error:
             raise self._raised
 
@@ -48,6 +49,14 @@ class Signals:
         except BaseException as error:
             self.arrived, self._raised = True, error
             raise
+
+
+def _set_handler(number: int, handler: Callable[..., Any]) -> None:
+    """Change only Python's handler. `signal.signal` would drop one that C code has chained to it, like faulthandler's."""
+    sigaction, installed = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(512)  # room for a struct sigaction
+    sigaction(number, None, installed)
+    signal.signal(number, handler)
+    sigaction(number, installed, None)
 
 
 def within(

@@ -46,10 +46,10 @@ class RotaryPattern:
     def formulas(self, operands: Operands, watch: Watch) -> Iterator[_Candidate]:
         *inputs, _, table = operands.values()
         widths, either = [each.shape[-1] for each in inputs], (False, True)
-        for sin_first, reverse, at_end, angles, pairings, axis in itertools.product(
+        for sin_first, reverse, at_end, angles, (source, target), axis in itertools.product(
             either, either, either, _ANGLES, _PAIRINGS, (None, *range(1, table.ndim))
         ):
-            formula = Formula(*pairings, angles, reverse, at_end, axis)
+            formula = Formula(source, target, angles, reverse, at_end, axis)
             turned = turned_columns(formula, table)
             if turned % 2 == 0 and turned + at_end <= min(widths):
                 yield _Candidate(formula, sin_first)

@@ -27,7 +27,7 @@ class _Partial(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    kind: type
+    kind: Any  # the class
     edition: int  # of its code
     attributes: tuple[tuple[str, Any], ...]
     children: tuple[str, ...]

@@ -77,7 +77,7 @@ def trace(method: Function, layer: Snapshot, operators: frozenset[str]) -> Wirin
 
 def core(method: Function, layer: Snapshot, wiring: Wiring, inside: Mapping[str, Snapshot]) -> Function:
     """The core as a function to probe. It calls twins of the children that are `inside`, and none of the job's."""
-    forwards = {name: functools.partial(each.kind.forward, each.twin({})) for name, each in inside.items()}  # type: ignore[attr-defined]
+    forwards = {name: functools.partial(each.kind.forward, each.twin({})) for name, each in inside.items()}
 
     def function(*operands: Tensor) -> Any:
         projected = dict(zip(wiring.before, operands, strict=False))

@@ -63,10 +63,10 @@ class Registry:
         for other in list(self._patches.values()):
             if (other.name, other.target, other.make) == (name, target, make):
                 return
-            if other.name == name:
-                raise ValueError(f"a patch named {name!r} is already registered, on {other.target}")
             if other.target == target and other.offered and not offered:
                 self._restore(self._patches.pop(other.name))
+            elif other.name == name:
+                raise ValueError(f"a patch named {name!r} is already registered, on {other.target}")
             elif other.target == target:
                 raise ValueError(f"patch {name!r} cannot have {target}: patch {other.name!r} already has it")
         patch = self._patches[name] = Patch(name, target, make, offered=offered)

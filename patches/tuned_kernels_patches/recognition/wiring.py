@@ -60,7 +60,7 @@ class _Sealed(Tensor):
     """A tensor from outside the core, which the code may only pass on."""
 
     @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         raise Stopped("it does more with its input or its result than pass it on")
 
 

@@ -35,6 +35,9 @@ def in_layer(registry: Registry, owner: type, layer: torch.nn.Module) -> None:
 
 
 def _projects_and_activates(owner: type, layer: torch.nn.Module) -> bool:
+    """A whole decoder layer may do both too, but its forward has more arguments."""
+    if getattr(getattr(vars(owner)["forward"], "__code__", None), "co_argcount", 0) != 2:
+        return False
     children = list(layer.children())
     return any(hasattr(each, "in_features") for each in children) and (
         any("activation" in type(each).__module__ for each in children)

@@ -6,6 +6,7 @@ from helpers import ON_GPU
 from processes import run
 from tuned_kernels.cli import main, patch_survey
 from tuned_kernels.ops.norms.launch import NormForward
+from tuned_kernels.tuning import families
 
 
 def rows(output):
@@ -14,7 +15,9 @@ def rows(output):
 
 def test_doctor_checks_each_kernel_and_says_which_patches_would_apply():
     lines = rows(run("tuned-kernels", "doctor", TUNED_KERNELS_EXCLUDE="*.layer_norm").stdout)
-    assert list(lines.values()).count("right") == 17
+    examples = [name for family in families.registered() for tunable in family.tunables for name in tunable.examples]
+    assert [lines[name] for name in examples] == ["right"] * len(examples)
+    assert list(lines.values()).count("right") == len(examples) >= 21
     assert lines["launch"] == ("direct" if ON_GPU else "interpreted")
     assert (
         lines["triton.autotune"] == lines["megatron.norm"] == lines["transformers.llama.LlamaRMSNorm"] == "would apply"

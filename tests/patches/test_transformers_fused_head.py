@@ -127,6 +127,11 @@ def with_own_forward(model):
     return model
 
 
+def with_unnamed_head(model):
+    model.get_output_embeddings = mock.Mock(side_effect=NotImplementedError)
+    return model
+
+
 WATCHED = {
     "lora on the head": (lambda model: lora(model, "lm_head"), "peft.tuners.lora"),
     "a saved copy of the head": (lambda model: lora(model, "q_proj", modules_to_save=["lm_head"]), "ModulesToSave"),
@@ -137,7 +142,8 @@ WATCHED = {
     ),
     "a hook on the model": (lambda m: hooked(m, lambda m: m.register_forward_hook, lambda *_: None), "a hook"),
     "a forward of its own": (with_own_forward, "does not run the forward of nn.Linear"),
-    "a wrapper": (Wrapper, "inside a Wrapper"),
+    "a head that the model does not name": (with_unnamed_head, "does not name its head"),
+    "a wrapper": (Wrapper, "a Wrapper"),
     "a subclass": (lambda model: Subclass(model.config).to(DEVICE), "does not call loss_function itself"),
 }
 
@@ -146,6 +152,15 @@ WATCHED = {
 def test_a_head_that_other_code_can_see_gets_stored_logits_and_the_report_says_why(case, model, stepper):
     change, reason = WATCHED[case]
     check(stepper(change(model)), (2, 0), reason)
+
+
+def test_a_compiled_model_is_one_graph_in_trainers_step(model, tmp_path):
+    trainer, inputs = trainer_of(model, tmp_path), batch() | {"use_cache": False}
+    expected = results(model, trainer.compute_loss(model, inputs))
+    enable()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_alike(results(model, trainer.compute_loss(compiled, inputs)), expected)
+    assert "the model is compiled" in reasons(FUSED)
 
 
 def test_a_parametrized_head_is_fused_and_its_weight_is_computed_once_a_step(model, stepper):

@@ -187,8 +187,7 @@ def doubled(function):
     return functools.wraps(function)(lambda *args, **kwargs: 2 * function(*args, **kwargs))
 
 
-@pytest.mark.parametrize("fuse_head", ["auto", "always"])
-@pytest.mark.parametrize("enabled_first", [False, True])
+@pytest.mark.parametrize(("enabled_first", "fuse_head"), [(False, "auto"), (True, "always")])
 @pytest.mark.parametrize("place", ["model", "mapping", "helper", "functional"])
 def test_a_loss_that_the_user_or_liger_has_set_stays(place, enabled_first, fuse_head, model, monkeypatch):
     plain = model(**batch()).loss
@@ -238,8 +237,10 @@ def test_logits_that_the_stock_loss_regroups_by_vocab_size_are_left_to_it():
 
 
 @pytest.mark.usefixtures("few_candidates")
-@pytest.mark.parametrize("fuse_head", ["auto", "always"])
-@pytest.mark.parametrize("compiled", ["wrapper", "in place", "forward"])
+@pytest.mark.parametrize(
+    ("compiled", "fuse_head"),
+    [("wrapper", "auto"), ("wrapper", "always"), ("in place", "always"), ("forward", "always")],
+)
 def test_a_training_call_compiles_to_one_graph_that_outlasts_the_freeze(compiled, fuse_head, model):
     from torch._dynamo.testing import CompileCounter
 

@@ -58,7 +58,7 @@ class HeadCall:
         self._operands: tuple[Any, ...] | None = (*self._copies(x), *parameters)
 
     def logits(self) -> Tensor:
-        return self.hand_out(_Defer.apply(self, *self.operands()))
+        return self.hand_out(_Defer.apply(self, *self.operands()))  # type: ignore[no-untyped-call]
 
     def operands(self) -> tuple[Any, ...]:
         if self._operands is None:
@@ -169,7 +169,7 @@ class DeferredLogits(Tensor):
             return None
         with call.autocast():
             loss = ops.linear_cross_entropy(x, weight, target, bias=bias, **fused._asdict())
-        return _Either.apply(loss, self, formula, target, on_edit)  # type: ignore[no-any-return]
+        return _Either.apply(loss, self, formula, target, on_edit)  # type: ignore[no-any-return, no-untyped-call]
 
     def _fill(self, reader: str) -> None:
         if self._is_filled:
@@ -199,7 +199,7 @@ class DeferredLogits(Tensor):
 
     @classmethod
     @torch._disable_dynamo
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """This runs below autograd, which so records the stock graph."""
         kwargs = kwargs or {}
         if args and isinstance(args[0], cls) and not args[0]._recipe.call.was_read:

@@ -17,6 +17,7 @@ from torch.nn.modules import module as modules
 from tuned_kernels.dispatch.fallback import SMALL, leave_to_torch
 from tuned_kernels.ops.losses import head
 from tuned_kernels.patching.registry import Declined, Registry
+from tuned_kernels.reporting.journal import summarize
 from tuned_kernels.runtime import modes
 from tuned_kernels.state import current
 from tuned_kernels_patches.transformers.deferred_logits import HeadCall, is_fsdp_hook
@@ -78,9 +79,9 @@ class FusedHeads:
     def _defer(self, model: Any, outlives: bool) -> Iterator[None]:
         """Inside this the head defers its logits, if it can. `outlives` says that the caller is given them."""
         layer = self._head_of(model)
-        if isinstance(layer, str) or id(layer) in self._deferring:
-            if isinstance(layer, str):
-                leave_to_torch(_OP, layer)
+        if isinstance(layer, str):
+            leave_to_torch(_OP, layer)
+        if layer is None or isinstance(layer, str):
             yield
             return
         calls: list[HeadCall] = []
@@ -117,22 +118,25 @@ class FusedHeads:
         leave_to_torch(_OP, self._read[layer])
 
     def _head_of(self, model: Any) -> Any:
-        """The output layer, or the reason why its logits are stored."""
+        """The output layer; the reason why its logits are stored; or None if there is no layer left to defer."""
         if reason := modes.interception():
             return reason
         layers = _unwrapped(model)
         model = layers[-1]
-        if any(each._compiled_call_impl or hasattr(each, "_torchdynamo_orig_callable") for each in layers):
+        if any(each._compiled_call_impl or "_orig_mod" in each._modules for each in layers):
             return _COMPILED
         if not isinstance(model, sys.modules["transformers.modeling_utils"].PreTrainedModel):
-            return f"the model is inside a {type(model).__name__}, which may read the logits"
+            return f"the model is, or is inside, a {type(model).__name__}, which may read the logits"
+        try:
+            layer = model.get_output_embeddings()
+        except Exception as error:  # a stock step never asks
+            return f"the model does not name its head ({summarize(error)})"
+        if layer is None or id(layer) in self._deferring:
+            return None
         if "loss_function" not in getattr(getattr(inspect.unwrap(type(model).forward), "__code__", 0), "co_names", ()):
             return f"the forward of {type(model).__name__} does not call loss_function itself"
         if not self._is_our_loss(model.loss_function):
             return "the model's loss_function is not the one that we swap"
-        layer = model.get_output_embeddings()
-        if id(layer) in self._deferring:
-            return layer
         if not _is_plain_linear(layer):
             return f"the head, a {type(layer).__module__}.{type(layer).__name__}, does not run the forward of nn.Linear"
         if any(map(_has_hooks, (*layers, layer))) or any(getattr(modules, f"_global{name}") for name in _HOOKS):
@@ -171,8 +175,8 @@ def _call_reason(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     operands = [each for each in (x, weight, bias) if each is not None]
     if not (torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
         return "the logits need no gradient"
-    pack, _ = modes.saved_tensor_hooks(False) or (None, None)
-    if pack and not str(getattr(pack, "__module__", None)).startswith("tuned_kernels."):  # `tune` has one of its own
+    hooks = modes.saved_tensor_hooks(False)
+    if hooks and not str(getattr(hooks[0], "__module__", None)).startswith("tuned_kernels."):  # `tune` has its own
         return "the head runs under a saved-tensor hook, such as a checkpoint's"
     agree = torch.is_autocast_enabled(x.device.type) or all(each.dtype == x.dtype for each in operands)
     fits = x.ndim > 1 and x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])

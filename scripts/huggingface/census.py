@@ -30,6 +30,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import tuned_kernels as tk
 from tuned_kernels.reporting.journal import summarize
+from tuned_kernels.settings import Settings
+from tuned_kernels.state import restart
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CLASSES = 67
@@ -191,6 +193,7 @@ def examine(model_type: str, settings: Sequence[Mapping[str, str]] = ({},)) -> O
         outcome.not_built = summarize(error)
         return outcome
     for each in settings:
+        restart(Settings())  # or the settings of the last step would stay
         tk.enable(**{"route": "always", "table": "none", **each})
         try:
             wrong = difference(step(model), stock)

@@ -256,7 +256,7 @@ def test_the_tune_command_meets_the_keys_of_a_head_both_fused_and_stored(model_t
     model.config.save_pretrained(tmp_path)
     os.environ["TUNED_KERNELS_INCLUDE"] = "*loss*"
     main(["tune", str(tmp_path), "--dtype", "float32", "--table", str(table)])
-    enable(table=table)
+    enable(table=table, fuse_head="auto")
     stepper(model)()
     model(**batch()).loss.backward()
     tk.freeze()

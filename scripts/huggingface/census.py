@@ -77,6 +77,7 @@ _ZAMBA = {
 }
 SPECIAL: dict[str, dict[str, Any]] = {
     "big_bird": {"attention_type": "original_full"},
+    "codegen": {"n_head": 4},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 10000.0, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
@@ -209,6 +210,8 @@ def examine(model_type: str, settings: Sequence[Mapping[str, str]] = ({},)) -> O
 
 def _prepare_process() -> None:
     torch.set_num_threads(1)
+    if DEVICE == "cpu":
+        sys.modules["fla"] = None  # where it is installed, Transformers 5.17 calls its GPU kernels even on a CPU
     torch.backends.cudnn.allow_tf32 = False
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")

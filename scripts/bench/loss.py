@@ -174,6 +174,7 @@ def main() -> None:
         {"stored": stored, "head": head, "scaling": scaling}[suite](results, arguments.peers)
     report = tuned_kernels.report()
     calls = {op: report.calls[op] for op in ("cross_entropy", "linear_cross_entropy")}
+    # The count of compiles includes the peers', so it says something of ours only in a run with no peers.
     results.add(suite="calls", calls=calls, compiles_after_freeze=report.compiles_after_freeze)
 
 

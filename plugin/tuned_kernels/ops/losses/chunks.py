@@ -60,10 +60,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 class Chunks:
     """One pass over the tokens of a head. `x` is (tokens, width), and the products are taken in `dtype`."""
 
-    def __init__(
-        self, formula: Formula, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
-    ) -> None:
-        self._formula, self._dtype, self._labels = formula._replace(reduction="none"), dtype, labels
+    def __init__(self, formula: Formula, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self._formula, self._dtype = formula._replace(reduction="none"), dtype
         self._operands = (x, weight, bias)
         self._x, self._weight, self._bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         size = chunk_tokens(len(x), weight, dtype)
@@ -71,43 +69,53 @@ class Chunks:
         whole = len(weight) // _CLASS_MULTIPLE * _CLASS_MULTIPLE
         self._class_parts = [slice(whole), slice(whole, None)] if 0 < whole < len(weight) else [slice(None)]
 
-    def forward_keeping_logits(self) -> list[Tensor]:
-        """Of a single chunk: each token's loss, its moments, and the logits, for `backward` to overwrite."""
-        logits = self._logits(self._parts[0])
-        losses, moments, _ = self._runner(LossForwardKey)(logits, self._labels, self._formula)
-        return [losses, moments, logits]
-
-    def forward(self, needs: Needs) -> list[Tensor]:
+    def forward(self, needs: Needs, labels: Tensor) -> list[Tensor]:
         """Each token's loss, its moments, and in fp32 the needed gradients of `early_upstream` times the losses."""
-        summarize, tokens, dtype = self._runner(LossForwardKey), len(self._x), wide(self._dtype)
+        summarize, tokens, dtype = self._runner(LossForwardKey, labels), len(self._x), wide(self._dtype)
         losses, moments = self._x.new_empty(tokens, dtype=dtype), self._x.new_empty((tokens, 2), dtype=dtype)
         grads = self._new_grads(needs, widened=True)
         upstream = losses.new_full((), early_upstream(self._formula, self._dtype))
-        differentiate = self._runner(LossBackwardKey) if any(needs) else None
+        differentiate = self._runner(LossBackwardKey, labels) if any(needs) else None
         for part in self._parts:
-            logits, labels = self._logits(part), self._labels[part]
-            losses[part], moments[part], _ = summarize(logits, labels, self._formula)
+            logits, own = self._logits(part), labels[part]
+            losses[part], moments[part], _ = summarize(logits, own, self._formula)
             if differentiate:
-                self._add_to(grads, part, differentiate(logits, labels, moments[part], upstream, self._formula, True))
+                self._add_to(grads, part, differentiate(logits, own, moments[part], upstream, self._formula, True))
             del logits  # before the next chunk's are allocated
         return [losses, moments, *(each for each in grads if each is not None)]
 
-    def backward(self, needs: Needs, moments: Tensor, upstream: Tensor, kept: Tensor | None = None) -> list[Tensor]:
-        """The needed gradients. Unless the logits were `kept`, they are computed again."""
-        differentiate, grads = self._runner(LossBackwardKey), self._new_grads(needs, widened=False)
-        moments, upstream = moments.to(wide(self._dtype)), upstream.expand(len(self._x))
+    def backward(self, needs: Needs, labels: Tensor, moments: Tensor, upstream: Tensor) -> list[Tensor]:
+        """The needed gradients, for which each chunk's logits are computed again."""
+        grads, upstream = self._new_grads(needs, widened=False), upstream.expand(len(self._x))
         for part in self._parts:
-            logits = self._logits(part) if kept is None else kept.to(self._dtype)
-            saved = (self._labels[part], moments[part], upstream[part])
-            self._add_to(grads, part, differentiate(logits, *saved, self._formula, True))
-            del logits
+            self._add_to(grads, part, self.overwrite(self._logits(part), labels[part], moments[part], upstream[part]))
+        return self._rounded(grads)
+
+    def forward_keeping_logits(self, labels: Tensor) -> list[Tensor]:
+        """Of a single chunk: each token's loss, its moments, and the logits."""
+        logits = self._logits(self._parts[0])
+        losses, moments, _ = self._runner(LossForwardKey, labels)(logits, labels, self._formula)
+        return [losses, moments, logits]
+
+    def overwrite(self, logits: Tensor, labels: Tensor, moments: Tensor, upstream: Tensor) -> Any:
+        """The gradient of a chunk's logits, in their place. A saved-tensor hook may have changed any dtype."""
+        arguments = (logits.to(self._dtype), labels, moments.to(wide(self._dtype)), upstream.to(wide(self._dtype)))
+        return self._runner(LossBackwardKey, labels)(*arguments, self._formula, True)
+
+    def backward_from(self, needs: Needs, grad_logits: Tensor) -> list[Tensor]:
+        """The needed gradients of a single chunk."""
+        grads = self._new_grads(needs, widened=False)
+        self._add_to(grads, self._parts[0], grad_logits)
+        return self._rounded(grads)
+
+    def _rounded(self, grads: list[Tensor | None]) -> list[Tensor]:
         pairs = zip(grads, self._operands, strict=True)
         return [grad.to(like.dtype) for grad, like in pairs if grad is not None and like is not None]
 
-    def _runner(self, key: type[LossForwardKey | LossBackwardKey]) -> Run:
+    def _runner(self, key: type[LossForwardKey | LossBackwardKey], labels: Tensor) -> Run:
         """A call is counted once, in its forward, unless its backward falls back."""
         place, classes, is_forward = self._x.device, len(self._weight), key is LossForwardKey
-        reason = fallback.call_reason(*self._operands, self._labels) or kernel_reason(place, self._dtype, classes)
+        reason = fallback.call_reason(*self._operands, labels) or kernel_reason(place, self._dtype, classes)
         if reason is None and self._parts:
             slot = current().tuner.slot(key(describe(self._formula, self._dtype, classes)), device.describe(place))
             return slot.runner(OP, is_forward)

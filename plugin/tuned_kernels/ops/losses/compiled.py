@@ -18,22 +18,22 @@ class OpaqueChunks:
         terms = (formula.label_smoothing, formula.logit_scale, formula.softcap, formula.z_loss)
         self._arguments = (*tensors, dtype, formula.ignore_index, *terms, group)
 
-    def forward(self, needs: Needs) -> Any:
-        return _chunks(None, None, list(needs), *self._arguments)
+    def forward(self, needs: Needs, labels: Tensor) -> Any:
+        return _chunks(list(needs), labels, None, None, *self._arguments)
 
-    def backward(self, needs: Needs, moments: Tensor, upstream: Tensor, kept: None = None) -> Any:
-        return _chunks(moments, upstream, list(needs), *self._arguments)
+    def backward(self, needs: Needs, labels: Tensor, moments: Tensor, upstream: Tensor) -> Any:
+        return _chunks(list(needs), labels, moments, upstream, *self._arguments)
 
 
 @torch.library.custom_op("tuned_kernels::linear_cross_entropy_chunks", mutates_args=())
 def _chunks(
+    needs: list[bool],
+    labels: Tensor,
     moments: Tensor | None,
     upstream: Tensor | None,
-    needs: list[bool],
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    labels: Tensor,
     dtype: torch.dtype,
     ignore_index: int,
     label_smoothing: float,
@@ -46,15 +46,15 @@ def _chunks(
     group = None if named is None else dist.distributed_c10d._resolve_process_group(named)
     formula = Formula(ignore_index, "none", label_smoothing, logit_scale, softcap, z_loss, group)
     with torch.no_grad():
-        chunks = Chunks(formula, dtype, x, weight, bias, labels)
-        return (
-            chunks.forward(needs) if moments is None or upstream is None else chunks.backward(needs, moments, upstream)
-        )
+        chunks = Chunks(formula, dtype, x, weight, bias)
+        if moments is None or upstream is None:
+            return chunks.forward(needs, labels)
+        return chunks.backward(needs, labels, moments, upstream)
 
 
 @_chunks.register_fake
 def _(
-    moments: Any, upstream: Any, needs: Needs, x: Tensor, weight: Tensor, bias: Any, labels: Any, dtype: Any, *_: Any
+    needs: Needs, labels: Any, moments: Any, upstream: Any, x: Tensor, weight: Tensor, bias: Any, dtype: Any, *_: Any
 ) -> list[Tensor]:
     shapes_of = [each for each, needed in zip((x, weight, bias), needs, strict=True) if needed]
     if moments is not None:

@@ -24,8 +24,9 @@ from tuned_kernels.ops.losses.keys import LossBackwardKey, LossForwardKey, descr
 from tuned_kernels.runtime import device, torch_internals
 from tuned_kernels.state import current
 
-# Stored logits of this size take a quarter of a GiB with their gradient, and spare the host its wait for the count.
-_FEWEST_LOGITS = 2**26
+# Below this many logits, fusing the head of a step saves next to no memory at its peak, and costs a few percent of its
+# time, since the host waits for the count of tokens.
+_FEWEST_LOGITS = 2**29
 
 
 def reason_to_store(x: Tensor, weight: Tensor, bias: Tensor | None = None, routed: bool = True) -> str | None:
@@ -74,12 +75,10 @@ def compute(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None, ta
     needs = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (x, weight, bias)]
     if any(needs) and not is_dynamo_compiling():
         _meet_keys(x, weight, formula)  # even if no backward runs before the freeze
-    loss: Tensor = FusedHead.apply(rows, weight, bias, labels, formula, dtype, needs)  # type: ignore[no-untyped-call]
-    if formula.reduction == "sum":
+    count = counted.sum() if formula.reduction == "mean" else None
+    loss: Tensor = FusedHead.apply(rows, weight, bias, labels, count, (formula, dtype, needs))  # type: ignore[no-untyped-call]
+    if formula.reduction != "none":
         return loss
-    if formula.reduction == "mean":  # which is NaN if no token is counted, though its gradients are zeros
-        count = counted.sum()
-        return torch.where(count > 0, loss / count.clamp(min=1), torch.nan)
     return (loss if places is None else loss.new_zeros(len(counted)).index_copy(0, places, loss)).reshape(target.shape)
 
 
@@ -110,45 +109,52 @@ def _chunks(*arguments: Any) -> Any:
 
 
 class FusedHead(torch.autograd.Function):
-    """Each token's loss or, unless the formula's reduction is "none", their sum."""
+    """The formula's loss of `x`, which is (tokens, width). A mean has the `count` of tokens that it is over."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, labels: Tensor, formula: Formula, dtype: Any, needs: Needs
-    ) -> Any:
-        chunks, is_trained = _chunks(formula, dtype, x, weight, bias, labels), needs[1] or needs[2]
-        ctx.formula, ctx.dtype, ctx.needs = formula, dtype, needs
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, labels: Tensor, count: Any, call: Any) -> Any:
+        formula, dtype, needs = ctx.call = call
+        chunks, is_trained = _chunks(formula, dtype, x, weight, bias), needs[1] or needs[2]
         ctx.keeps_logits = is_trained and not is_dynamo_compiling() and len(x) == chunk_tokens(len(x), weight, dtype)
         ctx.is_early = not ctx.keeps_logits and (formula.reduction != "none" or not is_trained)
         if ctx.keeps_logits:
-            losses, moments, *prepared = chunks.forward_keeping_logits()
+            losses, moments, *prepared = chunks.forward_keeping_logits(labels)
         else:
-            losses, moments, *prepared = chunks.forward(needs if ctx.is_early else [False] * 3)
+            losses, moments, *prepared = chunks.forward(needs if ctx.is_early else [False] * 3, labels)
         if not is_dynamo_compiling():
             ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, weight, bias, labels, moments, *prepared)
-        return losses if formula.reduction == "none" else losses.sum()
+        ctx.save_for_backward(x, weight, bias, labels, count, moments, *prepared)
+        if formula.reduction == "none":
+            return losses
+        return losses.sum() if count is None else losses.sum() / count
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None) -> Any:
-        if upstream is None:  # this loss is not in the one that is differentiated
-            return (None,) * 7
-        x, weight, bias, labels, moments, *prepared = ctx.saved_tensors
-        formula, dtype, needs = ctx.formula, ctx.dtype, ctx.needs
-        if not is_dynamo_compiling() and (torch.is_grad_enabled() or fallback.tensor_reason(upstream)):
-            fallback.leave_to_torch(OP, str(fallback.backward_reason(upstream)))
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:  # this loss is not in the one that is differentiated
+            return (None,) * 6
+        x, weight, bias, labels, count, moments, *prepared = ctx.saved_tensors
+        prepared = list(prepared)  # torch 2.11's compiler makes it a tuple
+        (formula, dtype, needs), is_eager = ctx.call, not is_dynamo_compiling()
+        if is_eager:  # a step's memory peaks here, so what has been used goes before the next gradient is allocated
+            ctx.maybe_clear_saved_tensors()
+        upstream = grad if count is None else grad / count.clamp(min=1)
+        if is_eager and (torch.is_grad_enabled() or fallback.tensor_reason(grad)):
+            fallback.leave_to_torch(OP, str(fallback.backward_reason(grad)))
             grads = _plain_backward(formula, dtype, needs, x, weight, bias, labels, moments, upstream)
         elif ctx.is_early:
             factor = upstream / early_upstream(formula, dtype)
             operands = [each for each, needed in zip((x, weight, bias), needs, strict=True) if needed]
-            grads = [_scaled(grad, factor, like.dtype) for grad, like in zip(prepared, operands, strict=True)]
+            grads = [_scaled(prepared.pop(0), factor, like.dtype) for like in operands]
+        elif is_eager and ctx.keeps_logits:
+            ctx.keeps_logits = False  # a second backward would find their gradient in their place
+            chunks = Chunks(formula, dtype, x, weight, bias)
+            grad_logits = chunks.overwrite(prepared.pop(), labels, moments, upstream)
+            del labels, count, moments, upstream
+            grads = chunks.backward_from(needs, grad_logits)
         else:
-            kept = prepared[0] if ctx.keeps_logits else None
-            if kept is not None:
-                ctx.keeps_logits = False  # a second backward would find their gradient in their place
-            grads = _chunks(formula, dtype, x, weight, bias, labels).backward(needs, moments, upstream, kept)
+            grads = _chunks(formula, dtype, x, weight, bias).backward(needs, labels, moments, upstream)
         remaining = iter(grads)
-        return *(next(remaining) if needed else None for needed in needs), None, None, None, None
+        return *(next(remaining) if needed else None for needed in needs), None, None, None
 
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

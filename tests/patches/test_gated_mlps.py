@@ -169,7 +169,7 @@ def test_a_look_alike_runs_its_own_forward_and_the_report_says_why(forward, reas
     ("act", "reason"),
     [
         ("quick_gelu", "none of our formulas"),
-        ("gelu_10", "clip"),
+        ("gelu_10", "uses gelu"),
         ("relu2", "square"),
         ("prelu", "not a plain activation"),
         (nn.RReLU(), "rrelu"),
@@ -198,6 +198,13 @@ def test_a_replaced_forward_of_the_activations_class_or_function_of_torch_is_fol
         patch.setattr(F, "silu", lambda x: x.sigmoid())
         check_left_alone(*mlps, x, "uses silu")
     check_fused(*mlps, x)
+
+
+def test_a_replaced_entry_of_transformers_table_of_activations_is_followed(x, monkeypatch):
+    mlps = pair(lambda self, x: self.down(ACT2FN["silu"](self.gate(x)) * self.up(x)))
+    check_fused(*mlps, x)
+    monkeypatch.setattr(ACT2FN["silu"].__class__, "forward", lambda self, x: x.tanh())
+    check_left_alone(*mlps, x, "none of our formulas")
 
 
 def doubling(layer, *given):

@@ -14,7 +14,7 @@ from tuned_kernels.patching.registry import Declined
 from tuned_kernels.runtime import device
 from tuned_kernels.state import current
 from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, with_columns_outermost
-from tuned_kernels_patches.recognition.watching import SLICING, Watch
+from tuned_kernels_patches.recognition.recording import SLICING, Recorder
 
 # Powers of ten. The GELUs differ most around 1, and a clamp that is made of other operators shows in the largest.
 _SCALES = (-2, 0, 0.5, 1, 2, 3, 5)
@@ -42,7 +42,7 @@ class ActivationPattern:
         shape = (*[2] * (first.ndim - 2), len(_SCALES), first.shape[-1])
         return {name: normal(shape) * scales[:, None] for name in operands}
 
-    def formulas(self, operands: Operands, watch: Watch) -> Iterator[_Candidate]:
+    def formulas(self, operands: Operands, recorder: Recorder) -> Iterator[_Candidate]:
         for activation in ACTIVATIONS:
             if len(operands) == 2:
                 yield from (_Candidate(Formula(activation), up_first) for up_first in (False, True))

@@ -18,12 +18,14 @@ from tuned_kernels.patching.registry import Declined
 from tuned_kernels.runtime.modes import any_mode, function_modes, interception
 from tuned_kernels.state import current
 from tuned_kernels_patches.recognition import probing, wiring
-from tuned_kernels_patches.recognition.engine import MOST_PROBES, NO_LAYER, Function, Recogniser
-from tuned_kernels_patches.recognition.pattern import Pattern, argument
+from tuned_kernels_patches.recognition.engine import NO_LAYER, Recogniser
+from tuned_kernels_patches.recognition.pattern import Function, Pattern, argument
 from tuned_kernels_patches.recognition.snapshots import Reader, Snapshot, observer
 
 Found = TypeVar("Found")
 _Decided = tuple[wiring.Wiring, Recogniser] | str  # or the fallback reason
+
+_MOST_SNAPSHOTS = 256  # for one class, against an attribute that changes at every call
 
 
 def for_method(
@@ -58,8 +60,8 @@ class _Method:
     ) -> None:
         self._pattern, self._fewest, self._patch, self._original = pattern, fewest, patch, original
         self._readers = {owner: Reader(owner, original)}  # a subclass may override what the method calls
-        if refusal := self._readers[owner].code.refusal:
-            raise Declined(refusal)
+        if reason := self._readers[owner].code.fallback_reason:
+            raise Declined(reason)
         self._children: dict[type, Reader] = {}
         self._found: dict[Hashable, Any] = {}  # wirings and cores, or the reasons why there are none
         self._place: torch.device | None = None  # that has kernels, and that the next two were looked up for
@@ -135,7 +137,7 @@ class _Method:
     def _once(self, key: Hashable, find: Callable[..., Found], *arguments: Any) -> Found:
         found: Found | str | None = self._found.get(key)
         if found is None:
-            if len(self._found) >= MOST_PROBES:
+            if len(self._found) >= _MOST_SNAPSHOTS:
                 raise Declined("its attributes keep changing")
             try:
                 found = find(*arguments)

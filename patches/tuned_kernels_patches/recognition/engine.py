@@ -6,6 +6,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,13 +17,9 @@ from tuned_kernels.dispatch import fallback, in_place
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, CallSite
 from tuned_kernels.patching.registry import Declined
-from tuned_kernels.state import current
 from tuned_kernels_patches.recognition import probing, reading
-from tuned_kernels_patches.recognition.pattern import Match, Operands, Pattern, argument
+from tuned_kernels_patches.recognition.pattern import Function, Match, Operands, Pattern, argument
 
-Function = Callable[..., Any]
-
-MOST_PROBES = 256  # for one patch, against an argument or attribute that changes at every call
 _ABSENT = object()
 _PLAIN = frozenset({Tensor})
 NO_LAYER = torch.nn.Module()
@@ -60,15 +57,23 @@ def for_function(pattern: Pattern, patch: str, original: Function) -> Function:
     return function
 
 
-class _NotSurveyed(Exception):
+class _StaleGuard(Exception):
     """A call has no bound call yet, and its layer may have attributes that the guard does not cover yet."""
 
 
-class Recogniser:
-    """The call site of one class or function. Its guard covers all that the code reads, and a probe binds each call.
+@dataclass(frozen=True)
+class _Object:
+    """Stands in a key for a value that is not a constant, which the key must not keep alive."""
 
-    Most names in the code are those of tensors' methods, so the guard covers only those that the class or some instance
-    has. Code that cannot tell whether an attribute exists has not read one that the probed layer lacked.
+    kind: type
+
+
+class Recogniser:
+    """The call site of one class or function. A probe of the stock code binds each new kind of call.
+
+    The guard must cover all that the code reads: its arguments, its globals and its layer's attributes. Most names in
+    the code are methods of tensors, so the guard starts with no attribute. Before each probe it gains those names that
+    the layer or its class really has. An attribute is an operand if it holds a tensor, and else a flag in the key.
     """
 
     def __init__(
@@ -80,84 +85,104 @@ class Recogniser:
         self._site = CallSite(pattern.op, self._bind, pattern.fixed_dims, takes_dtensors=True)
         self._read: Callable[[], reading.Code] = reading.Code if is_read else lambda: reading.read(original, owner)
         self._code = self._read()
-        self._held: list[str] = []  # the attributes that have been tensors, which are operands
-        self._flags: list[str] = []  # those that are constants
+        self._tensor_names: list[str] = []
+        self._flag_names: list[str] = []
         self._paths = ["__class__"]  # from a layer to its flags, and then to the code of its methods and properties
-        self._read_flags = self._read_outside = operator.attrgetter("__class__")
-        self._asks = False
+        self._read_flags: Callable[[Any], Any] = operator.attrgetter("__class__")
+        self._read_outside = operator.attrgetter("__class__")
+        self._read_names: Callable[[dict[str, Any]], Hashable] | None = None  # if it matters which names a layer has
+        self._has_met_objects = False  # as flags, in place of constants
         self._lock = threading.RLock()  # DataParallel's threads all make their first calls at once
-        self._surveyor: int | None = None  # the thread that has surveyed its layer, and may bind its call
+        self._binding_thread: int | None = None  # that has updated the guard for its layer, and may bind its call
 
     def accepted(self) -> "Recogniser":
-        if self._code.refusal:
-            raise Declined(self._code.refusal)
+        if self._code.fallback_reason:
+            raise Declined(self._code.fallback_reason)
         return self
 
     def call(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result; or None, counted with its reason, if the stock code must run."""
         arguments: Any = None
         operands = args
-        if not kwargs and len(args) > 1 and _PLAIN.issuperset(map(type, args)):
-            arguments = ((Tensor,) * len(args),)
-        elif kwargs or len(args) != 1:
-            values = (*args, *kwargs.values())
-            arguments = (tuple(map(_stand_for, values)), *kwargs)
-            operands = tuple([each for each in values if isinstance(each, Tensor)]) or (None,)
-        for name in self._held:
+        if kwargs or len(args) != 1:
+            if args and not kwargs and _PLAIN.issuperset(map(type, args)):
+                arguments = ((Tensor,) * len(args),)
+            else:
+                values = (*args, *kwargs.values())
+                arguments = (tuple([Tensor if isinstance(x, Tensor) else _in_key(x) for x in values]), *kwargs)
+                operands = tuple([each for each in values if isinstance(each, Tensor)]) or (None,)
+        for name in self._tensor_names:
             operands += (getattr(layer, name, None),)
         try:
             flags, outside = self._read_flags(layer), self._read_outside(self._code.holders)
         except AttributeError:
-            flags = tuple([_follow(layer, path) for path in self._paths])
+            flags = self._read_any_flags(layer)
             outside = tuple([_follow(self._code.holders, path) for path in self._code.paths])
-        constants = (arguments, flags, outside, self._asks and _attribute_names(layer), len(operands))
+        constants = (arguments, flags, outside, self._read_names and self._read_names(layer.__dict__), len(operands))
         try:
             return self._site.call(constants, *operands)
-        except _NotSurveyed:
+        except _StaleGuard:
             pass
         with self._lock:
             try:
-                self._survey(layer)
+                self._update_guard(layer)
                 return self.call(layer, args, kwargs)
             finally:
-                self._surveyor = None
+                self._binding_thread = None
 
-    def _survey(self, layer: Any) -> None:
+    def _read_any_flags(self, layer: Any) -> tuple[Any, ...]:
+        """Slower than `attrgetter`, but a flag may be missing, or be an object such as a cache."""
+        flags = [_follow(layer, path) for path in self._paths]
+        for place, name in enumerate(self._flag_names):
+            if self._is_instances_own(name, flags[place]):
+                flags[place] = _in_key(flags[place])
+        return tuple(flags)
+
+    def _is_instances_own(self, name: str, value: Any) -> bool:
+        """The class's attributes have been read as a part of its code."""
+        return value is not _ABSENT and value is not getattr(self._owner, name, _ABSENT)
+
+    def _update_guard(self, layer: Any) -> None:
         """Read the code again, as a script may have replaced a part of it, and widen the guard to this layer."""
-        code, own, present = self._read(), vars(layer), _attribute_names(layer)
+        code, own, present = self._read(), vars(layer), _attribute_names(vars(layer))
         inherited = set(dir(self._owner)) - set(dir(torch.nn.Module))
-        held, flags, behaviours = [], [], ["__class__"]
-        for name in sorted(code.attributes & {*present, *self._flags, *self._held, *inherited}):
+        tensors, flags, methods, behaviours = [], [], [], ["__class__"]
+        for name in sorted(code.attributes & {*present, *self._flag_names, *self._tensor_names, *inherited}):
             shared = inspect.getattr_static(self._owner, name, None) if name in inherited else None
             if inspect.isdatadescriptor(shared):  # such as a parametrized weight, which must be computed only once
                 behaviours.append(f"__class__.{name}")
             elif inspect.isfunction(shared) or isinstance(shared, classmethod):
+                methods.append(name)
                 behaviours.append(f"{name}.__func__")
-                code.refusal = f"an instance has a {name} of its own" if name in own else code.refusal
-            elif name in self._held or _is_operand(getattr(layer, name, _ABSENT), name in present and name not in own):
-                held.append(name)
-            elif isinstance(shared, Hashable):  # the class's code has been refused for any other
+                if name in own:
+                    code.fallback_reason = f"an instance has a {name} of its own"
+            elif name in self._tensor_names or _is_operand(layer, name):
+                tensors.append(name)
+            elif isinstance(shared, Hashable):  # for any other, the code has a fallback reason already
                 flags.append(name)
-        if (held, flags + behaviours, code.paths) != (self._held, self._paths, self._code.paths):
+        if (tensors, flags + behaviours, code.paths) != (self._tensor_names, self._paths, self._code.paths):
             self._site.forget()
-        self._code, self._held, self._flags, self._paths = code, held, flags, flags + behaviours
-        self._surveyor = threading.get_ident()
-        self._read_flags, self._read_outside = operator.attrgetter(*self._paths), operator.attrgetter(*code.paths)
-        self._asks = not code.attributes.isdisjoint(reading.ASKING_FOR_ATTRIBUTES)
+        self._code, self._tensor_names, self._flag_names, self._paths = code, tensors, flags, flags + behaviours
+        self._binding_thread = threading.get_ident()
+        self._has_met_objects |= any(isinstance(each, _Object) for each in self._read_any_flags(layer))
+        self._read_flags = self._read_any_flags if self._has_met_objects else operator.attrgetter(*self._paths)
+        self._read_outside = operator.attrgetter(*code.paths)
+        if not code.attributes.isdisjoint(reading.ASKING_FOR_ATTRIBUTES):
+            self._read_names = _attribute_names
+        else:  # an instance may hold another one's method, which has the same code
+            self._read_names = frozenset(methods).isdisjoint if methods else None
 
     def _bind(self, constants: Any, *given: Tensor | None) -> Bound | str:
-        if self._surveyor != threading.get_ident():
-            raise _NotSurveyed
-        if self._code.refusal:
-            return f"{self._name}: {self._code.refusal}"
+        if self._binding_thread != threading.get_ident():
+            raise _StaleGuard
+        if self._code.fallback_reason:
+            return f"{self._name}: {self._code.fallback_reason}"
         arguments, flags, _, present, _ = constants
-        attributes = {name: None for name in self._held if not present or name in present}
-        for name, value in zip(self._flags, flags if self._flags else (), strict=False):
-            if value is not _ABSENT and value is not getattr(
-                self._owner, name, _ABSENT
-            ):  # the class's were read as code
+        attributes = {name: None for name in self._tensor_names if not isinstance(present, tuple) or name in present}
+        for name, value in zip(self._flag_names, flags if self._flag_names else (), strict=False):
+            if self._is_instances_own(name, value):
                 attributes[name] = value
-        names = [*map(argument, range(len(given) - len(self._held))), *self._held]
+        names = [*map(argument, range(len(given) - len(self._tensor_names))), *self._tensor_names]
         operands = dict(zip(names, given, strict=True))
         try:
             match = self._probe(arguments or ((Tensor,),), attributes, operands)
@@ -174,18 +199,15 @@ class Recogniser:
         first = tensors[argument(0)]
         if reason := fallback.support_reason(first.device, first.dtype):
             raise Declined(reason)
-        if not all(each is Tensor or reading.is_constant(each) for each in values):
+        if any(isinstance(each, _Object) for each in values):
             raise Declined("it is called with arguments that none of our formulas has")
         for name, value in attributes.items():
-            if not reading.is_constant(value):
-                raise Declined(f"it reads {name}, which is a {type(value).__name__}")
+            if isinstance(value, _Object):
+                raise Declined(f"it reads {name}, which is a {value.kind.__name__}")
         if not all(each.is_floating_point() for each in tensors.values()):
             raise Declined("it reads a tensor that is not floating-point")
         if first.is_cuda and torch.is_autocast_enabled() and torch.cuda.is_current_stream_capturing():
             raise ValueError("a first call under autocast needs the GPU for its probe, and a graph is being captured")
-        current().probes[self._patch] += 1
-        if current().probes[self._patch] > MOST_PROBES:
-            raise Declined("its arguments or attributes keep changing")
 
         def stock(drawn: Operands) -> Any:
             """The same call with the probe's tensors, on a twin of the layer that has nothing else of the job's."""
@@ -202,18 +224,24 @@ class Recogniser:
         return probing.recognise(self._pattern, stock, tensors)
 
 
-def _stand_for(value: Any) -> Any:
-    """An argument in a call's constants, which must not keep the job's tensors alive, as a tuple of them would."""
-    return Tensor if isinstance(value, Tensor) else value if reading.is_constant(value) else type(value)
+def _in_key(value: Any) -> Any:
+    return value if reading.is_constant(value) else _Object(type(value))
 
 
-def _attribute_names(layer: Any) -> tuple[str, ...]:
-    return (*vars(layer), *layer._parameters, *layer._buffers, *layer._modules)
+def _attribute_names(own: dict[str, Any]) -> tuple[str, ...]:
+    """Takes a layer's `__dict__`."""
+    return (*own, *own["_parameters"], *own["_buffers"], *own["_modules"])
 
 
-def _is_operand(value: Any, is_registered: bool) -> bool:
-    """A parameter that is None here may be a tensor in another instance. A scalar may be a float there."""
-    return (isinstance(value, Tensor) and value.ndim > 0) or (value is None and is_registered)
+def _is_operand(layer: Any, name: str) -> bool:
+    """Whether the attribute is a tensor, or a parameter that is None here and may be a tensor in another instance.
+
+    A tensor of no dimensions is a flag instead, since another instance may hold a float there.
+    """
+    value = getattr(layer, name, _ABSENT)
+    if value is None:
+        return name not in vars(layer) and name in _attribute_names(vars(layer))
+    return isinstance(value, Tensor) and value.ndim > 0
 
 
 def _follow(holder: Any, path: str) -> Any:

@@ -14,10 +14,11 @@ from tuned_kernels.ops.norms import call, reference
 from tuned_kernels.ops.norms.formula import Formula, describe
 from tuned_kernels.patching.registry import Declined
 from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, argument, with_columns_outermost
-from tuned_kernels_patches.recognition.watching import REDUCTIONS, Watch
+from tuned_kernels_patches.recognition.recording import REDUCTIONS, Recorder
 
 _X, _GATE = argument(0), argument(1)
 _SCALES = (-9, -7, -6, -5, -4, -3, -2, -1, 0, 1, 3)  # powers of ten: eps shows in the rows of about its root
+_SMALL = 1e-3  # a constant below this may be an eps that is too small to show, so the code's eps is then not zero
 
 
 class _Candidate(NamedTuple):
@@ -46,17 +47,18 @@ class NormPattern:
         scales = 10.0 ** torch.tensor(_SCALES if wide else [0], dtype=torch.float64)
         return drawn | {_X: (drawn[_X] + 0.5) * scales[:, None]}
 
-    def formulas(self, operands: Operands, watch: Watch) -> Iterator[_Candidate]:
+    def formulas(self, operands: Operands, recorder: Recorder) -> Iterator[_Candidate]:
         width, vectors = operands[_X].shape[-1], [name for name in operands if name not in (_X, _GATE)]
-        groups = [None, *sorted(each for each in watch.reduced_widths if each < width and width % each == 0)]
+        groups = [None, *sorted(each for each in recorder.reduced_widths if each < width and width % each == 0)]
         if _GATE in operands:
             gates = itertools.product(("gate_after", "gate_before"), ("silu", "sigmoid"), groups)
             forms = [Formula("gated_rms_norm", "rms", 0, None, False, *each) for each in gates]  # type: ignore[arg-type]
         else:
             forms = [Formula("rms_norm", "rms", 0, group_size=each) for each in groups]
             forms += [Formula("layer_norm", "layer", 0), Formula("l2_norm", "l2", 0)]
-        # The largest first: one too small to show must not lose to zero.
-        epsilons = sorted({0.0, *(each for each in watch.numbers if 0 < each < math.inf)}, reverse=True)
+        epsilons = sorted((each for each in recorder.numbers if 0 < each < math.inf), reverse=True)
+        if not any(each < _SMALL for each in epsilons):
+            epsilons.append(0.0)
         for form, eps, named in itertools.product(forms, epsilons, itertools.permutations(vectors)):
             if len(named) <= {"l2": 0, "rms": 1, "layer": 2}[form.kind]:
                 roles = (_X, *(*named, None, None)[:2], _GATE if _GATE in operands else None)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.dispatch.site import Bound
-from tuned_kernels_patches.recognition.watching import Watch
+from tuned_kernels_patches.recognition.recording import Recorder
 
+Function = Callable[..., Any]
 # A call's tensors: first its arguments, as "<0>", "<1>" and so on, then those that its layer holds, by their names.
 Operands = Mapping[str, Tensor]
 Normal = Callable[[Sequence[int]], Tensor]  # seeded float64 values of a shape
@@ -37,7 +38,7 @@ class Match:
 
 class Pattern(Protocol):
     op: str  # under which the report counts the calls that match no formula
-    operators: frozenset[str]  # that the stock code may use, beside the casts and views in `watching`
+    operators: frozenset[str]  # that the stock code may use, beside the casts and views in `recording`
     fixed_dims: Sequence[int]  # see `guard_for`
 
     def draw(self, operands: Operands, normal: Normal, wide: bool) -> Operands:
@@ -46,7 +47,7 @@ class Pattern(Protocol):
         Only the shapes and dtypes of `operands` may be read. Raises `Declined` if no formula has such operands.
         """
 
-    def formulas(self, operands: Operands, watch: Watch) -> Iterable[Any]:
+    def formulas(self, operands: Operands, recorder: Recorder) -> Iterable[Any]:
         """Each formula that the code may compute, given what it was seen to do with these drawn operands."""
 
     def exact(self, formula: Any, operands: Operands) -> Sequence[Tensor]:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tuned_kernels.patching.registry import Declined
 from tuned_kernels.reporting.journal import summarize
-from tuned_kernels_patches.recognition.pattern import Match, Operands, Pattern
-from tuned_kernels_patches.recognition.watching import Stopped, Watch
+from tuned_kernels_patches.recognition.pattern import Match, Operands, Pattern, argument
+from tuned_kernels_patches.recognition.recording import Recorder, Stopped
 
 Stock = Callable[[Operands], object]
 Found = TypeVar("Found")
@@ -28,12 +28,13 @@ def recognise(pattern: Pattern, stock: Stock, operands: Operands) -> Match:
 def in_isolation(probe: Callable[[], Found]) -> Found:
     """On a new thread, which is outside of checkpointing, autocast, tracing, inference mode and a default device.
 
-    Whatever stops the probe is raised as `Declined`.
+    Whatever stops the probe is raised as `Declined`, but for a lack of memory. That says nothing of the code, and the
+    call itself needs more than its probe.
     """
     with ThreadPoolExecutor(1, "tuned-kernels-probe") as thread:
         try:
             return thread.submit(probe).result()
-        except Declined:
+        except (Declined, torch.OutOfMemoryError, MemoryError):
             raise
         except Stopped as stopped:
             raise Declined(str(stopped)) from None
@@ -49,23 +50,24 @@ class _Probe:
     def run(self, device: torch.device, autocast: torch.dtype | None) -> Match:
         """First in fp32, where a small difference shows; then in the call's dtypes, which the code may branch on."""
         wide = self._draw(wide=True)
-        results, watch = self._call(wide)
-        formulas = self._pattern.formulas(wide, watch)
+        results, recorder = self._call(wide)
+        formulas = self._pattern.formulas(wide, recorder)
         formula = next((each for each in formulas if _close(results, self._exact(each, wide), _TOLERANCE)), None)
         if formula is None:
             raise Declined("its values match none of our formulas")
         self._check(formula, wide, results, _TOLERANCE)
+        self._check_zeros(formula, wide)
 
         narrow = self._draw(wide=False)
         results, again = self._call(narrow)
-        if again.numbers != watch.numbers:
+        if again.numbers != recorder.numbers:
             raise Declined("its constants depend on the dtype")
         self._check(formula, narrow, results, self._rounding(results))
         if autocast:
             with torch.autocast(device.type, autocast), torch.no_grad():
                 results, again = self._call({name: each.to(device) for name, each in narrow.items()})
             close = _close([each.cpu() for each in results], self._exact(formula, narrow), self._rounding(results))
-            if again.numbers != watch.numbers or not close:
+            if again.numbers != recorder.numbers or not close:
                 raise Declined("its values depend on autocast")
         saved = frozenset() if autocast else self._saved(narrow)  # autocast may save a cast of any operand instead
         return Match(formula, tuple(each.dtype for each in results), self._keeps_order(narrow), saved)
@@ -83,13 +85,13 @@ class _Probe:
     def _normal(self, shape: Sequence[int]) -> Tensor:
         return torch.randn(tuple(shape), generator=self._generator, dtype=torch.float64)
 
-    def _call(self, operands: Operands) -> tuple[Sequence[Tensor], Watch]:
-        with Watch(self._pattern.operators) as watch:
+    def _call(self, operands: Operands) -> tuple[Sequence[Tensor], Recorder]:
+        with Recorder(self._pattern.operators) as recorder:
             returned = self._stock(operands)
         results = returned if type(returned) is tuple and len(returned) > 1 else (returned,)
         if not all(isinstance(each, Tensor) for each in results):
             raise Declined("it does not return a tensor, or a tuple of tensors")
-        return results, watch
+        return results, recorder
 
     def _exact(self, formula: Any, operands: Operands) -> Sequence[Tensor]:
         return self._pattern.exact(formula, {name: each.double() for name, each in operands.items()})
@@ -105,6 +107,14 @@ class _Probe:
         exact_grads = torch.autograd.grad(exact, list(wide.values()), [each.double() for each in upstream])
         if not _close(grads, exact_grads, 8 * tolerance):
             raise Declined("its gradients are not those of its values")
+
+    def _check_zeros(self, formula: Any, operands: Operands) -> None:
+        """Padding gives rows of zeros, where the least eps decides between zero and NaN."""
+        zeroed = {**operands, argument(0): torch.zeros_like(operands[argument(0)])}
+        results, exact = self._call(zeroed)[0], self._exact(formula, zeroed)
+        same_nans = all(torch.equal(one.isnan(), other.isnan()) for one, other in zip(results, exact, strict=True))
+        if not (same_nans and _close([x.nan_to_num() for x in results], [x.nan_to_num() for x in exact], _TOLERANCE)):
+            raise Declined("its values differ from our formula's on a row of zeros")
 
     def _saved(self, operands: Operands) -> frozenset[str]:
         """What the code saves depends on which of the call's own operands need a gradient."""

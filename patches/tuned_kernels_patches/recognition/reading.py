@@ -12,15 +12,17 @@ import torch
 from tuned_kernels.patching.registry import Declined
 
 ASKING_FOR_ATTRIBUTES = frozenset({"getattr", "hasattr", "AttributeError", "__dict__", "__getattr__"})
+_MISSING = object()
+_CALLED_BY_ACTIVATIONS = (*((torch.nn.functional, name) for name in ("silu", "gelu", "relu")), (torch, "sigmoid"))
 _PURE_BUILTINS = (abs, bool, float, getattr, hasattr, int, isinstance, len, list, max, min, tuple)
-_REFUSED_NAMES = {
+_REASONS_BY_NAME = {
     "distributed": "communicates",
     "is_grad_enabled": "depends on the grad mode",
     "is_inference_mode_enabled": "depends on the grad mode",
     "manual_seed": "seeds the random numbers",
     "random": "draws random numbers",
 }
-_REFUSED_INSTRUCTIONS = {
+_REASONS_BY_INSTRUCTION = {
     "STORE_ATTR": "changes its module",
     "DELETE_ATTR": "changes its module",
     "STORE_GLOBAL": "changes a global",
@@ -39,26 +41,42 @@ class Code:
 
     def __init__(self) -> None:
         self.attributes: set[str] = set()  # the names that the code may read of its layer
-        self.refusal = ""  # why it cannot be probed
+        self.fallback_reason = ""  # why it cannot be probed
         self.holders = SimpleNamespace()  # the globals, modules and cells in which it looks names up
         self.paths = ["__class__"]  # from `holders` to each such name, for `attrgetter`, which needs at least one
 
     def get(self, holder: Any, name: str) -> Any:
         """A value that the code uses, and that a script may replace. None if there is none."""
-        value, alias = (
-            getattr(holder, name, None),
-            f"holder_{id(vars(holder) if isinstance(holder, _Globals) else holder)}",
-        )
-        is_fixed = holder is torch and isinstance(value, torch.dtype)
-        if (
-            hasattr(holder, name)
-            and isinstance(value, Hashable)
-            and not is_fixed
-            and f"{alias}.{name}" not in self.paths
-        ):
-            setattr(self.holders, alias, holder)
-            self.paths.append(f"{alias}.{name}")
+        value = getattr(holder, name, None)
+        alias = f"holder_{id(vars(holder) if isinstance(holder, _Globals) else holder)}"
+        is_code = isinstance(value, ModuleType | type) or inspect.isroutine(value)
+        # The guard keeps what it compares alive, so of any other object it takes only the class.
+        self._add(alias, holder, name if is_code or is_constant(value) else f"{name}.__class__")
+        if _is_table_of_activations(value):
+            self._add(f"{alias}_{name}", _Table(holder, name), "entries")
+            for module, function in _CALLED_BY_ACTIVATIONS:
+                self.get(module, function)
         return value
+
+    def _add(self, alias: str, holder: Any, path: str) -> None:
+        value = getattr(holder, path.partition(".")[0], _MISSING)
+        is_fixed = holder is torch and isinstance(value, torch.dtype)
+        if value is not _MISSING and not is_fixed and f"{alias}.{path}" not in self.paths:
+            setattr(self.holders, alias, holder)
+            self.paths.append(f"{alias}.{path}")
+
+
+class _Table:
+    """A name for Transformers' table of activations. An entry is a class, or a class and its keyword arguments."""
+
+    def __init__(self, holder: Any, name: str) -> None:
+        self._holder, self._name = holder, name
+
+    @property
+    def entries(self) -> Hashable:
+        table = getattr(self._holder, self._name)
+        entries = list(dict.values(table)) if _is_table_of_activations(table) else []
+        return tuple([(x[0], *x[1].items()) if type(x) is tuple else (x, getattr(x, "forward", None)) for x in entries])
 
 
 class _Globals:
@@ -77,7 +95,7 @@ def read(function: Any, owner: type | None) -> Code:
                 seen.add(id(function))
                 waiting += _read_function(function, code) + _methods(owner, code.attributes)
     except Declined as declined:
-        code.refusal = str(declined)
+        code.fallback_reason = str(declined)
     return code
 
 
@@ -93,14 +111,14 @@ def _read_function(function: Any, code: Code) -> list[Any]:
     outside = [code.get(cell, "cell_contents") for cell in function.__closure__ or ()]
     outside += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for each in _codes(function.__code__):
-        for name in sorted(_REFUSED_NAMES.keys() & each.co_names):
-            raise Declined(f"it {_REFUSED_NAMES[name]}")
+        for name in sorted(_REASONS_BY_NAME.keys() & each.co_names):
+            raise Declined(f"it {_REASONS_BY_NAME[name]}")
         names.update(constant for constant in each.co_consts if isinstance(constant, str) and constant.isidentifier())
         module = None  # that the last instruction loaded
         for instruction in dis.get_instructions(each):
             step, name = instruction.opname, instruction.argval
-            if step in _REFUSED_INSTRUCTIONS:
-                raise Declined(f"it {_REFUSED_INSTRUCTIONS[step]}")
+            if step in _REASONS_BY_INSTRUCTION:
+                raise Declined(f"it {_REASONS_BY_INSTRUCTION[step]}")
             if step == "STORE_DEREF" and name in function.__code__.co_freevars:
                 raise Declined("it changes a variable outside itself")
             loads_attribute = step in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
@@ -141,7 +159,11 @@ def _is_harmless(value: Any) -> bool:
         return value.__name__.partition(".")[0] in ("torch", "math")
     if isinstance(value, type):
         return value.__module__ == "torch" or issubclass(value, Exception)
-    return is_constant(value) or type(value).__module__ == "transformers.activations"  # its table of them
+    return is_constant(value) or _is_table_of_activations(value)
+
+
+def _is_table_of_activations(value: Any) -> bool:
+    return isinstance(value, dict) and type(value).__module__ == "transformers.activations"
 
 
 def _is_torch_function(value: Any) -> bool:

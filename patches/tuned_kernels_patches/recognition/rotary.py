@@ -12,7 +12,7 @@ from tuned_kernels.ops.rope.formula import OP, Formula, turned_columns
 from tuned_kernels.ops.rope.keys import Angles, Pairing
 from tuned_kernels.patching.registry import Declined
 from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, argument
-from tuned_kernels_patches.recognition.watching import SLICING, Watch
+from tuned_kernels_patches.recognition.recording import SLICING, Recorder
 
 _PAIRINGS: Sequence[tuple[Pairing, Pairing]] = (
     ("halves", "halves"),
@@ -43,7 +43,7 @@ class RotaryPattern:
             raise Declined("an argument has no dimension, or more than five")
         return {name: normal((*[3] * (each.ndim - 1), each.shape[-1])) for name, each in operands.items()}
 
-    def formulas(self, operands: Operands, watch: Watch) -> Iterator[_Candidate]:
+    def formulas(self, operands: Operands, recorder: Recorder) -> Iterator[_Candidate]:
         *inputs, _, table = operands.values()
         widths, either = [each.shape[-1] for each in inputs], (False, True)
         for sin_first, reverse, at_end, angles, (source, target), axis in itertools.product(

@@ -49,7 +49,7 @@ class Reader:
     def _read(self) -> None:
         self.code = reading.read(self._function or self._kind.forward, self._kind)
         if self._kind.__getattr__ is not torch.nn.Module.__getattr__:
-            self.code.refusal = "it looks its attributes up in a way of its own"
+            self.code.fallback_reason = "it looks its attributes up in a way of its own"
         self._shared = [*self.code.attributes, *(() if self._function else ["forward"])]
         self._read_outside = operator.attrgetter("__class__", *self.code.paths)
         self._parts = self._present_parts()
@@ -63,13 +63,13 @@ class Reader:
     def snapshot(self, layer: Any) -> Snapshot:
         """Raises `Declined` if the code may read more than constants and child layers."""
         try:
-            is_current = all(map(operator.is_, self._present_parts(), self._parts))
-        except AttributeError:
+            is_current = self._present_parts() == self._parts
+        except (AttributeError, RuntimeError, ValueError):  # a name is gone, or has been given a tensor or an array
             is_current = False
         if not is_current:
             self._read()
-        if self.code.refusal:
-            raise Declined(self.code.refusal)
+        if self.code.fallback_reason:
+            raise Declined(self.code.fallback_reason)
         own, attributes, children = vars(layer), [], []
         for name in self.code.attributes:
             if name in own:

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from tuned_kernels.patching.registry import Declined
 from tuned_kernels_patches.recognition import probing
+from tuned_kernels_patches.recognition.pattern import Function
+from tuned_kernels_patches.recognition.recording import Recorder, Stopped
 from tuned_kernels_patches.recognition.snapshots import Snapshot
-from tuned_kernels_patches.recognition.watching import Stopped, Watch
-
-Function = Callable[..., Any]
 
 EXAMPLE_SHAPE = (2, 3, 32)
 
@@ -69,7 +68,7 @@ def trace(method: Function, layer: Snapshot, operators: frozenset[str]) -> Wirin
 
     def run() -> Wiring:
         x = torch.zeros(EXAMPLE_SHAPE)
-        with Watch(operators):
+        with Recorder(operators):
             return _run(method, layer, x, lambda _, given: given.clone())[0]
 
     return probing.in_isolation(run)

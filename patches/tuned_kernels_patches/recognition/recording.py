@@ -41,7 +41,7 @@ for _operator in ("add", "sub", "truediv", "floordiv", "mod", "divmod", "pow", "
     setattr(_RowCount, f"__r{_operator}__", _RowCount._stop)
 
 
-class Watch(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     def __init__(self, operators: frozenset[str]) -> None:
         super().__init__()
         self._allowed = operators | _ALWAYS_ALLOWED

@@ -111,8 +111,10 @@ class _Method:
                     observed = f"{kind.__name__}: its {name} {why}"
             core = self._once((snapshot, *inside.values()), self._core, snapshot, wired, inside)
         except Declined as declined:
-            return f"{kind.__name__}: {declined}"
-        return interception(observed) or (wired, core)  # a hook may be gone when a checkpoint recomputes
+            reason = f"{kind.__name__}: {declined}"
+            return interception(reason) or reason
+        # A hook, or a function that a script has replaced, may be gone when a checkpoint recomputes.
+        return interception(observed) or (wired, core)
 
     def _forget_route(self) -> None:
         self._place, self.limit = None, 0

@@ -52,7 +52,7 @@ class Signals:
 
 
 def _set_handler(number: int, handler: Callable[..., Any]) -> None:
-    """Change only Python's handler. `signal.signal` would drop one that C code has chained to it, like faulthandler's."""
+    """Change only Python's handler. `signal.signal` would drop one that C code has chained, like faulthandler's."""
     sigaction, installed = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(512)  # room for a struct sigaction
     sigaction(number, None, installed)
     signal.signal(number, handler)

@@ -246,7 +246,7 @@ def every_seam_is_found_and_transformer_engine_is_reported(tk):
     make_gated_delta_net()
     importlib.import_module("megatron.core.models.gpt")
     for patch in tk.report().patches:
-        if patch["name"].startswith("megatron.cuda_graphs"):  # only `megatron.training` imports some of these
+        if patch["name"].startswith(("megatron.cuda_graphs", "megatron.activation.triton")):  # imported on demand
             importlib.import_module(patch["target"].partition(":")[0])
     report = tk.report()
     left = {each["name"]: each["reason"] for each in report.patches if each["state"] != "applied"}

@@ -32,14 +32,21 @@ DELTA_NET = {
 }
 MAMBA = {"hidden_size": 16, "num_hidden_layers": 2, "num_heads": 4, "head_dim": 8, "n_groups": 1, "state_size": 8}
 # The sizes, and the kernel calls of one forward.
+ROTARY_AND_MLPS = {"rotary": 2, "gated_activation": 2}
 MODELS = {
-    "llama": (DECODER, {"rms_norm": 5, "embedding": 1}),
-    "qwen3": (DECODER, {"rms_norm": 9, "embedding": 1}),
-    "qwen3_next": (DECODER | DELTA_NET, {"rms_norm": 7, "gated_rms_norm": 1, "l2_norm": 2, "embedding": 1}),
-    "gemma2": (DECODER, {"rms_norm": 9, "embedding": 1}),
-    "gemma3_text": (DECODER, {"rms_norm": 13, "embedding": 1}),
-    "olmo2": (DECODER, {"rms_norm": 9, "embedding": 1}),
-    "gpt_oss": (DECODER | {"num_local_experts": 2, "num_experts_per_tok": 2}, {"rms_norm": 5, "embedding": 1}),
+    "llama": (DECODER, {"rms_norm": 5, "embedding": 1} | ROTARY_AND_MLPS),
+    "qwen3": (DECODER, {"rms_norm": 9, "embedding": 1} | ROTARY_AND_MLPS),
+    "qwen3_next": (
+        DECODER | DELTA_NET,
+        {"rms_norm": 7, "gated_rms_norm": 1, "l2_norm": 2, "embedding": 1, "rotary": 1, "gated_activation": 4},
+    ),
+    "gemma2": (DECODER, {"rms_norm": 9, "embedding": 1} | ROTARY_AND_MLPS),
+    "gemma3_text": (DECODER, {"rms_norm": 13, "embedding": 1} | ROTARY_AND_MLPS),
+    "olmo2": (DECODER, {"rms_norm": 9, "embedding": 1} | ROTARY_AND_MLPS),
+    "gpt_oss": (
+        DECODER | {"num_local_experts": 2, "num_experts_per_tok": 2},
+        {"rms_norm": 5, "embedding": 1, "rotary": 2},
+    ),
     "mamba2": (MAMBA | {"chunk_size": 4}, {"rms_norm": 3, "gated_rms_norm": 2, "embedding": 1}),
     "t5": (
         {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0},
@@ -90,7 +97,8 @@ def test_a_tiny_model_has_the_stock_loss_and_gradients(name, ids):
     expected = loss_and_gradients(model, ids)
     tk.enable()
     assert_alike(loss_and_gradients(model, ids), expected)
-    assert tk.report().fallbacks == []
+    clamped = ["gated_activation"] if name == "gpt_oss" else []  # its experts clamp the gate, which no kernel does
+    assert [each["op"] for each in tk.report().fallbacks] == clamped
     assert kernel_calls() == calls | {"cross_entropy": 1}
 
 

@@ -33,7 +33,7 @@ def collectives():
             real = getattr(dist, name)
 
             def noting(*args, name=name, real=real, **kwargs):
-                names.append(name[:10])
+                names.append(name)
                 return real(*args, **kwargs)
 
             stack.enter_context(mock.patch.object(dist, name, noting))
@@ -55,7 +55,7 @@ def check_stored(rank, around=contextlib.nullcontext, masked=False, **options):
         with around():
             loss = tk.ops.cross_entropy(shard, target, group=dist.group.WORLD, **options)
         (grad,) = torch.autograd.grad(loss, shard, upstream.float())
-    assert names == ["all_gather"]
+    assert names == ["all_reduce"]
     torch.testing.assert_close(loss, exact.float())
     assert_gradient(grad, torch.autograd.grad(exact, wide, upstream)[0][..., own])
 
@@ -73,7 +73,7 @@ def check_fused(rank, chunks, around=contextlib.nullcontext, **options):
         with around():
             loss = tk.ops.linear_cross_entropy(*leaves[:2], target, bias=leaves[2], group=dist.group.WORLD, **options)
         grads = torch.autograd.grad(loss, leaves, upstream.float())
-    assert names == ["all_gather"] * chunks
+    assert names == ["all_reduce"] * chunks
     dist.all_reduce(grads[0])
     grad_x, grad_weight, grad_bias = torch.autograd.grad(exact, wide, upstream)
     assert max(map(error, (loss, *grads), (exact, grad_x, grad_weight[own], grad_bias[own]))) < 1e-5

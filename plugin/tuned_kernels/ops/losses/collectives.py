@@ -8,17 +8,19 @@ from torch import Tensor
 
 from tuned_kernels.ops.losses.formula import Formula
 
-_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"  # before 2.13
-
 
 def gather(formula: Formula, partials: Tensor) -> Tensor:
-    """Every shard's partials, (shards, tokens, 4), from this one's. It is the only collective of a loss."""
+    """Every shard's partials, (shards, tokens, 4), from this one's. It is the only collective of a loss.
+
+    Adding zeros is exact, and an all-reduce is the one collective that every back end has for every device.
+    """
     shards = formula.shards
     if shards == 1:
         return partials[None]
-    gathered = partials.new_empty(shards * len(partials), 4)
-    getattr(dist, _ALL_GATHER)(gathered, partials, formula.group)
-    return gathered.view(shards, *partials.shape)
+    gathered = partials.new_zeros((shards, *partials.shape))
+    gathered[formula.shard] = partials
+    dist.all_reduce(gathered, group=formula.group)
+    return gathered
 
 
 def summed(formula: Formula, part: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """What the interpreter cannot show: 64-bit offsets, streams, graphs, routes, compiles and memory."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -244,6 +246,11 @@ def test_a_freeze_with_no_memory_to_tune_in_keeps_the_defaults(few_candidates):
         (torch.cuda.memory_reserved() + 2**25) / torch.cuda.get_device_properties(0).total_memory
     )
     try:
+        ballast = []  # for the free parts of blocks that earlier tests have left reserved
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                ballast.append(torch.empty(2**24, dtype=torch.uint8, device="cuda"))
+        del ballast[-1:]
         tk.freeze()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -175,7 +175,7 @@ def test_replicate_and_other_libraries_wrappers_are_refused_and_tables_outside_t
 
 def test_a_scaler_is_refused_whatever_the_settings_and_though_the_heap_is_frozen():
     program = f"""
-        import gc, pytest, torch, tuned_kernels as tk
+        import gc, os, pytest, torch, tuned_kernels as tk
         layer = tk.nn.EmbeddingTables([(4, 8)], optimizer="sgd").to("{DEVICE}")
         scaler, ids = torch.amp.GradScaler("{DEVICE}"), torch.ones(1, 1, dtype=torch.int64, device="{DEVICE}")
         gc.freeze()
@@ -184,7 +184,8 @@ def test_a_scaler_is_refused_whatever_the_settings_and_though_the_heap_is_frozen
             (pooled,) = layer([ids], [None])
             with pytest.raises(RuntimeError, match="GradScaler on"):
                 scaler.scale(pooled.sum()).backward()
-        print("refused")
+        print("refused", flush=True)
+        os._exit(0)  # autograd's thread for a GPU may still be dropping the error, and aborts if Python shuts down
     """
     assert run_python(program).stdout == "refused\n"
 

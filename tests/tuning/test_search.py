@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from unittest import mock
 
 import numpy as np
@@ -60,7 +61,7 @@ def spoil(monkeypatch, faults):
 
 def winner(key):
     device = devices.current()
-    return families.candidates(key, device).index(search.tune(key, device, math.inf))
+    return families.candidates(key, device).index(search.tune(key, device, time.monotonic() + 3600))
 
 
 def norm_calls():

@@ -95,9 +95,9 @@ def _peers(model: Any, optimizer: torch.optim.Optimizer, stock: turns.Swaps) -> 
 
         names = dict(vars(modeling_qwen3))
         apply_liger_kernel_to_qwen3(model=(liger := _twin(model)))
-        rotary = {(modeling_qwen3, "apply_rotary_pos_emb"): modeling_qwen3.apply_rotary_pos_emb}
+        rotary = (modeling_qwen3, "apply_rotary_pos_emb", modeling_qwen3.apply_rotary_pos_emb)
         vars(modeling_qwen3).update(names)
-        peers["Liger"] = (stock | rotary, trainer(liger, optimizer))
+        peers["Liger"] = ([*stock, rotary], trainer(liger, optimizer))
     return peers
 
 

@@ -13,23 +13,23 @@ import torch
 from tuned_kernels import session
 from tuned_kernels.patching.places import INHERITED
 
-Swaps = dict[tuple[Any, str], Any]  # what a variant has in each attribute of a class or module
+Swaps = list[tuple[Any, str, Any]]  # what a variant has in each attribute of a class, module or closure cell
 
 _FEWEST_ROUNDS = 8
 
 
 def patched(exclude: str = "") -> Swaps:
     """The plugin's patches as they are now, less those that match a glob. With "*" that is the stock code."""
-    return {
-        (owner, name): stock if fnmatch.fnmatch(patch.name, exclude) else patch.replacement
+    return [
+        (owner, name, stock if fnmatch.fnmatch(patch.name, exclude) else patch.replacement)
         for patch in session.patches.applied()
         for owner, name, stock in patch.changed
-    }
+    ]
 
 
 def use(swaps: Swaps) -> None:
     """Switch between patched and stock code without disturbing the freeze."""
-    for (owner, name), value in swaps.items():
+    for owner, name, value in swaps:
         if value is not INHERITED:
             setattr(owner, name, value)
         elif name in vars(owner):

@@ -4,11 +4,11 @@ import functools
 
 from tuned_kernels.ops.losses.layers import cross_entropy_forward
 from tuned_kernels.patching.registry import Registry
-from tuned_kernels_patches.torch_nn import _if_stock
+from tuned_kernels_patches.torch_nn import if_stock
 
 _NAME = "torch.cross_entropy_loss"
 
 
 def register(registry: Registry) -> None:
-    make = functools.partial(_if_stock, functools.partial(cross_entropy_forward, patch=_NAME))
+    make = functools.partial(if_stock, functools.partial(cross_entropy_forward, patch=_NAME))
     registry.offer(_NAME, "torch.nn.modules.loss:CrossEntropyLoss.forward", make)

@@ -14,7 +14,7 @@ Make = Callable[[Any], Any]
 
 def register(registry: Registry) -> None:
     def swap(name: str, target: str, make: Make) -> None:
-        registry.register(name, f"torch.nn.modules.{target}.forward", functools.partial(_if_stock, make))
+        registry.register(name, f"torch.nn.modules.{target}.forward", functools.partial(if_stock, make))
 
     swap("torch.rms_norm", "normalization:RMSNorm", functools.partial(rms_norm_forward, patch="torch.rms_norm"))
     swap("torch.layer_norm", "normalization:LayerNorm", functools.partial(layer_norm_forward, patch="torch.layer_norm"))
@@ -22,7 +22,7 @@ def register(registry: Registry) -> None:
     swap("torch.embedding_bag", "sparse:EmbeddingBag", embedding_bag_forward)
 
 
-def _if_stock(make: Make, forward: Any) -> Any:
+def if_stock(make: Make, forward: Any) -> Any:
     """Our forward does what torch's does, and would bypass another library's."""
     home = getattr(forward, "__globals__", {}).get("__name__") or type(forward).__module__
     if not home.startswith("torch.nn.modules."):

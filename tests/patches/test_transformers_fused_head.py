@@ -1,6 +1,7 @@
 """The output layer fused with the loss: in `Trainer`'s step by default, and in any loop under `fuse_head: always`."""
 
 import copy
+import functools
 import io
 import os
 from unittest import mock
@@ -9,6 +10,7 @@ import peft
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM, Trainer
 
 import census
@@ -16,6 +18,7 @@ import tuned_kernels as tk
 from causal_lms import assert_alike, batch, loss_calls, peak_bytes, reasons, results, trainer_of
 from helpers import DEVICE, route_small_calls
 from tuned_kernels.cli import main
+from tuned_kernels.ops.losses.chunks import Chunks
 
 FUSED = "linear_cross_entropy"
 
@@ -233,6 +236,49 @@ def test_an_error_inside_the_step_leaves_the_head_as_it_was(model, tmp_path):
     assert "forward" not in vars(model.lm_head)
 
 
+def test_a_step_that_is_retried_after_running_out_of_memory_still_fuses(model, stepper):
+    step = stepper(model)
+    expected = step()
+    enable()
+    with (
+        mock.patch.object(Chunks, "_logits", side_effect=torch.OutOfMemoryError),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        step()
+    assert_alike(step(), expected)
+    assert (loss_calls(), reasons(FUSED)) == ((0, 1), "")
+
+
+def in_a_checkpoint(loss, logits):
+    return checkpoint(loss, logits, use_reentrant=False)
+
+
+def beside_a_constant(loss, logits):
+    with torch.no_grad():
+        halved = logits / 2
+    return loss(logits) - loss(halved)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+@pytest.mark.parametrize("take", [in_a_checkpoint, beside_a_constant, lambda loss, z: loss(Reversed.apply(z))])
+def test_a_loss_that_autograd_does_not_record_plainly_gets_stored_logits(take, model, stepper):
+    class Model(LlamaForCausalLM):
+        def forward(self, input_ids, labels, **_):
+            logits = self.lm_head(self.model(input_ids).last_hidden_state)
+            loss = functools.partial(self.loss_function, labels=labels, vocab_size=census.CLASSES)
+            return {"loss": take(loss, logits)}
+
+    step = stepper(Model(model.config).to(DEVICE))
+    expected = step()
+    enable()
+    assert_alike(step(), expected)
+    assert loss_calls()[1] == 0 and "uses the logits" in reasons(FUSED)
+
+
 @pytest.mark.usefixtures("few_candidates")
 @pytest.mark.parametrize("lengths", [(8, 32), (32, 8)], ids=["small first", "large first"])
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
@@ -373,6 +419,17 @@ def test_under_always_logits_that_are_first_read_after_backward_raise_an_error_t
     assert outputs.logits.shape == (2, 8, census.CLASSES)
     with pytest.raises(RuntimeError, match="fuse_head is 'always'"):
         READS[read](outputs)
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("copied", [torch.tensor, torch.no_grad()(lambda logits: logits.clone())])
+def test_under_always_a_copy_outside_the_graph_may_be_read_after_backward(copied, model):
+    expected = model(**batch()).logits
+    enable(fuse_head="always")
+    outputs = model(**batch())
+    kept = copied(outputs.logits)
+    outputs.loss.backward()
+    torch.testing.assert_close(kept, expected)
 
 
 @pytest.mark.parametrize("mixed", [False, True])

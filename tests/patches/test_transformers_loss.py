@@ -133,7 +133,13 @@ def test_logits_that_the_warm_up_edits_in_place_may_be_edited_after_the_freeze(f
 
 
 @pytest.mark.usefixtures("few_candidates")
-def test_an_edit_that_the_warm_up_makes_in_small_batches_is_allowed_in_a_later_large_one(model):
+@pytest.mark.parametrize("counted", [True, False], ids=["in place", "through data"])
+def test_an_edit_that_the_warm_up_makes_in_small_batches_is_allowed_in_a_later_large_one(counted, model):
+    def edited_step(model, **sizes):
+        outputs = model(**batch(**sizes))
+        (outputs.logits if counted else outputs.logits.data).mul_(2)
+        return results(model, outputs.loss)
+
     expected = edited_step(model, length=32)
     enable()
     route_small_calls(loss_logits=32 * census.CLASSES)

@@ -31,7 +31,7 @@ def register(offer: Callable[..., None], has: Callable[[str], bool]) -> None:
 
 def _vocab_parallel(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     # Megatron's code has a dozen launches and three collectives, so no call is too small for ours.
-    serve = call.patch_site("megatron.loss", routed=False).call
+    serve = call.patch_site("megatron.loss").call
     megatron = getattr(original, "__globals__", {})
     if not megatron.get("__name__", "").startswith("megatron.core."):
         raise Declined("another library has replaced it")

@@ -9,11 +9,12 @@ The loss depends on the stand-in in the graph, even where no gradient takes that
 therefore run as they do with stored logits, and the ranks' collectives keep their order whichever way each rank takes.
 """
 
+import contextlib
 import dataclasses
 import math
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,11 +26,12 @@ from tuned_kernels import ops
 from tuned_kernels.dispatch.fallback import FLOATS
 from tuned_kernels.ops.losses import head
 from tuned_kernels.ops.losses.formula import Formula
+from tuned_kernels.runtime import modes
 from tuned_kernels.state import current
 
 _aten = torch.ops.aten
 
-# Methods and attributes that need no values, and those for which `_Recipe.then` decides.
+# Methods and attributes that need no values, and those for which `_Transform.then` decides.
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "layout", "is_floating_point"}
 _METADATA |= {"is_contiguous", "stride", "is_nested", "requires_grad", "_base", "__hash__"}
 _DEFERRABLE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "clone", "contiguous"}
@@ -51,6 +53,7 @@ class HeadCall:
         self.dtype = torch.get_autocast_dtype(self._device_type) if self._autocasts else x.dtype
         self.shape, self.device = (*x.shape[:-1], len(weight)), x.device
         self.is_small, self.was_read = is_small, False
+        self.may_defer = False  # for the length of one method, if the fused loss could take its result
         self._on_read = on_read
         self._handed_out: list[weakref.ref[Tensor]] = []
         self._owns_parameters = may_change
@@ -85,6 +88,14 @@ class HeadCall:
             if not self.is_small:
                 self._on_read(reader)
 
+    @contextlib.contextmanager
+    def deferring(self) -> Iterator[None]:
+        self.may_defer = True
+        try:
+            yield
+        finally:
+            self.may_defer = False
+
     def release(self) -> None:
         if not self.was_read:
             self._operands = None
@@ -99,7 +110,7 @@ class HeadCall:
 
 
 @dataclasses.dataclass
-class _Recipe:
+class _Transform:
     """What has been done to a head's output `z`. It comes to `factor * z`, or `factor * tanh(inner * z)`."""
 
     call: HeadCall
@@ -109,8 +120,8 @@ class _Recipe:
     inner: float | None = None
     values: Tensor | None = None  # once they have been read
 
-    def then(self, operator: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> "_Recipe | None":
-        """The recipe of the operator's result, if the fused loss can take that."""
+    def then(self, operator: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> "_Transform | None":
+        """The transform of the operator's result, if the fused loss can take that."""
         changes: dict[str, Any]
         if operator in (_aten.mul.Tensor, _aten.div.Tensor) and _is_positive(arguments[0]):
             changes = {"factor": self.factor * (arguments[0] if operator is _aten.mul.Tensor else 1 / arguments[0])}
@@ -145,41 +156,44 @@ def _is_positive(number: Any) -> bool:
 
 
 class DeferredLogits(Tensor):
-    _recipe: _Recipe
+    _transform: _Transform
     _is_filled = False
 
     @staticmethod
-    def __new__(cls, recipe: _Recipe) -> "DeferredLogits":
-        self = Tensor._make_wrapper_subclass(cls, recipe.call.shape, dtype=recipe.dtype, device=recipe.call.device)
+    def __new__(cls, transform: _Transform) -> "DeferredLogits":
+        self = Tensor._make_wrapper_subclass(
+            cls, transform.call.shape, dtype=transform.dtype, device=transform.call.device
+        )
         torch._C._set_throw_on_mutable_data_ptr(self)  # or compiled code that goes round PyTorch gets a null pointer
-        self._recipe = recipe
+        self._transform = transform
         return self
 
     def fused_loss(self, formula: Formula, target: Tensor, on_edit: Callable[[], None]) -> Tensor | None:
         """None if the logits must be stored. `on_edit` is called in backward if they have since been written to."""
-        call = self._recipe.call
-        if call.was_read:
+        call = self._transform.call
+        # A checkpoint around the loss would recompute it from stored logits.
+        if call.was_read or modes.saved_tensor_hook_home():
             return None
-        (x, weight, bias), fused = call.operands(), self._recipe.within(formula)
+        (x, weight, bias), fused = call.operands(), self._transform.within(formula)
         if not current().tuner.frozen:  # a later batch may be on the other side of the size limit
             with torch.autocast(x.device.type, enabled=False):
                 head.meet_keys(x, weight, fused)
-                head.meet_keys(x.new_empty(0, dtype=self._recipe.dtype), weight, formula)
+                head.meet_keys(x.new_empty(0, dtype=self._transform.dtype), weight, formula)
         if call.is_small:
             return None
         with call.autocast():
             loss = ops.linear_cross_entropy(x, weight, target, bias=bias, **fused._asdict())
-        return _Either.apply(loss, self, formula, target, on_edit)  # type: ignore[no-any-return, no-untyped-call]
+        return _LossThroughLogits.apply(loss, self, formula, target, on_edit)  # type: ignore[no-any-return, no-untyped-call]
 
     def _fill(self, reader: str) -> None:
         if self._is_filled:
             return
-        recipe = self._recipe
+        transform = self._transform
         with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False), torch.no_grad():
-            recipe.call.mark_read(reader)
-            if recipe.values is None:
-                recipe.values = recipe.compute(*recipe.call.operands())
-            self.data = recipe.values
+            transform.call.mark_read(reader)
+            if transform.values is None:
+                transform.values = transform.compute(*transform.call.operands())
+            self.data = transform.values
         self._is_filled = True
 
     @classmethod
@@ -189,23 +203,29 @@ class DeferredLogits(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
         with torch._C.DisableTorchFunctionSubclass():
-            is_deferrable = name in _DEFERRABLE and not torch.is_inference_mode_enabled()
-            if not (is_deferrable or name in _METADATA or _is_plumbing(name, args)):
+            is_plumbing = _is_plumbing(name, args)
+            # The fused loss goes round the graph of these steps, so it must be the plain one that autograd records.
+            is_deferrable = name in _DEFERRABLE and (torch.is_grad_enabled() or is_plumbing)
+            call = args[0]._transform.call if is_deferrable and args and isinstance(args[0], cls) else None
+            if not (is_deferrable or name in _METADATA or is_plumbing):
                 _fill_all((args, kwargs), name)
             if name in _NOT_FOR_SUBCLASSES:
                 args = (args[0].as_subclass(Tensor), *args[1:])
-            result = func(*args, **kwargs)
-        return result._recipe.call.hand_out(result) if isinstance(result, cls) else result
+            with call.deferring() if call else contextlib.nullcontext():
+                result = func(*args, **kwargs)
+        return result._transform.call.hand_out(result) if isinstance(result, cls) else result
 
     @classmethod
     @torch._disable_dynamo
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """This runs below autograd, which so records the stock graph."""
         kwargs = kwargs or {}
-        if args and isinstance(args[0], cls) and not args[0]._recipe.call.was_read:
-            recipe = args[0]._recipe
+        if args and isinstance(args[0], cls) and not args[0]._transform.call.was_read:
+            transform = args[0]._transform
             # Autograd saves a result by detaching it, and the two must share their values.
-            if after := recipe if func is _aten.detach.default else recipe.then(func, args[1:], kwargs):
+            if func is _aten.detach.default:
+                return cls(transform)
+            if transform.call.may_defer and (after := transform.then(func, args[1:], kwargs)):
                 return cls(after)
         _fill_all((args, kwargs), func.overloadpacket.__name__)
         with torch._C._DisableTorchDispatch():
@@ -219,10 +239,10 @@ def _fill_all(arguments: Any, reader: str) -> None:
 
 
 def _is_plumbing(name: str, args: Sequence[Any]) -> bool:
-    """Whether FSDP is hooking the logits, or DDP looking for their node. Neither wants their gradient."""
+    """Whether FSDP is hooking the logits, or DDP looking for their node or copying them. Neither reads them."""
     if name == "register_hook":
         return is_fsdp_hook(args[1])
-    if name != "grad_fn":
+    if name != "grad_fn" and (name != "clone" or torch.is_grad_enabled()):
         return False
     frame: Any = sys._getframe()
     while frame.f_globals["__name__"].startswith((__name__, "torch._compile", "torch._dynamo")):
@@ -242,7 +262,7 @@ class _Defer(torch.autograd.Function):
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
-        return DeferredLogits(_Recipe(call, call.dtype))
+        return DeferredLogits(_Transform(call, call.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -260,23 +280,23 @@ class _Defer(torch.autograd.Function):
         )
 
 
-class _Either(torch.autograd.Function):
+class _LossThroughLogits(torch.autograd.Function):
     """The fused loss. If the logits are read after it, its gradient goes through them instead, where a hook sees it."""
 
     @staticmethod
     def forward(
         ctx: Any, loss: Tensor, logits: DeferredLogits, formula: Formula, target: Tensor, on_edit: Callable[[], None]
     ) -> Tensor:
-        ctx.recipe, ctx.formula, ctx.on_edit = logits._recipe, formula, on_edit
+        ctx.transform, ctx.formula, ctx.on_edit = logits._transform, formula, on_edit
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(target, *logits._recipe.call.operands())
+        ctx.save_for_backward(target, *logits._transform.call.operands())
         with torch._C.DisableTorchFunctionSubclass():
             ctx.alias, ctx.version = logits.detach(), logits._version
         return loss.clone()  # `Trainer` scales it in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
-        if grad is None or not ctx.recipe.call.was_read:
+        if grad is None or not ctx.transform.call.was_read:
             return grad, None, None, None, None
         with torch._C.DisableTorchFunctionSubclass():
             if ctx.alias._version != ctx.version:
@@ -284,6 +304,6 @@ class _Either(torch.autograd.Function):
         target, *operands = ctx.saved_tensors
         differentiated = torch.is_grad_enabled()
         with torch.enable_grad():
-            logits = ctx.recipe.compute(*operands)  # afresh, since those that were read may have been edited
+            logits = ctx.transform.compute(*operands)  # afresh, since those that were read may have been edited
             loss = ops.cross_entropy(logits, target, **ctx.formula._asdict())
         return None, torch.autograd.grad(loss, logits, grad, create_graph=differentiated)[0], None, None, None

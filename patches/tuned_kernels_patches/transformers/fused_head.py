@@ -106,12 +106,16 @@ class FusedHeads:
         self._deferring.add(id(layer))
         try:
             yield
+        except BaseException:  # whose traceback holds the stand-ins; a retry with a smaller batch must still fuse
+            for call in calls:
+                call.release()
+            raise
         finally:
             self._deferring.discard(id(layer))
             del vars(layer)["forward"]
-            for call in calls:
-                if not outlives and call.is_held():
-                    call.mark_read("a reference that outlives the call")
+        for call in calls:
+            if not outlives and call.is_held():
+                call.mark_read("a reference that outlives the call")
 
     def _on_read(self, layer: torch.nn.Module, reader: str) -> None:
         self._read[layer] = f"something other than the loss uses the logits ({reader})"
@@ -175,8 +179,7 @@ def _call_reason(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     operands = [each for each in (x, weight, bias) if each is not None]
     if not (torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
         return "the logits need no gradient"
-    hooks = modes.saved_tensor_hooks(False)
-    if hooks and not str(getattr(hooks[0], "__module__", None)).startswith("tuned_kernels."):  # `tune` has its own
+    if modes.saved_tensor_hook_home():
         return "the head runs under a saved-tensor hook, such as a checkpoint's"
     agree = torch.is_autocast_enabled(x.device.type) or all(each.dtype == x.dtype for each in operands)
     fits = x.ndim > 1 and x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])

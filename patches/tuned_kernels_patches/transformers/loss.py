@@ -41,7 +41,7 @@ def register(registry: Registry) -> None:
 def _swap(is_in_force: Callable[[Any], bool], stock: Any) -> Callable[..., Any]:
     if not _is_stock(stock):
         raise Declined("it has been replaced, or takes other arguments than those that we know")
-    serve = call.patch_site(_PATCH).call
+    serve = call.patch_site(_PATCH, small_dtype=torch.float32).call
     is_stock = functools.lru_cache(1)(_is_stock)
 
     def on_kernel(logits: Any, formula: Formula, target: Tensor | str) -> Any:
@@ -49,7 +49,7 @@ def _swap(is_in_force: Callable[[Any], bool], stock: Any) -> Callable[..., Any]:
         if not is_stock(stock.__globals__["fixed_cross_entropy"]) or not _is_stock_functional():
             reason = "a function that the stock loss calls has been replaced"
         if reason:
-            return fallback.leave_to_torch("cross_entropy", reason)
+            return fallback.decline("cross_entropy", reason)
         if isinstance(logits, DeferredLogits):
             assert isinstance(target, Tensor)
             if (fused := logits.fused_loss(formula, target, _expect_edits)) is not None:

@@ -65,6 +65,13 @@ def leave_to_torch(op: str, reason: str) -> None:
         current().journal.calls[op, reason] += 1
 
 
+def decline(op: str, reason: str, *_: Any) -> None:
+    """`leave_to_torch` for a cause that may be gone when a checkpoint recomputes, as a replaced function may be."""
+    if torch.is_grad_enabled() and modes.saved_tensor_hooks(False):
+        modes.interception(reason)
+    leave_to_torch(op, reason)
+
+
 @torch_internals.run_while_tracing
 def _count_while_tracing(op: str) -> None:
     """A count inside the graph would be a side effect, and each new value a recompile."""

@@ -1,4 +1,4 @@
-"""In-index edits of a tensor that our backward needs, and that the stock code's does not.
+"""In-place edits of a tensor that our backward needs, and that the stock code's does not.
 
 Llama's norm in bf16 saves an fp32 copy of its input, so `h += norm(h)` works with it. We save the input itself. In the
 warm-up a patch therefore saves a private copy, and watches the original. After the freeze it copies only what it has

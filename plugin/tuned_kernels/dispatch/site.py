@@ -87,20 +87,13 @@ class CallSite:
             decided = self._bind(constants, *operands)
         except (TypeError, ValueError) as error:  # not kept, since an invalid 4.0 equals a valid 4
             return leave_to_torch(self._op, str(error))
-        bound = functools.partial(_decline, self._op, decided) if isinstance(decided, str) else decided
+        bound = functools.partial(fallback.decline, self._op, decided) if isinstance(decided, str) else decided
         if sum(map(len, list(self._bound[is_grad_enabled()].values()))) >= _MOST_BOUND:
             return bound(*operands)  # and none is dropped, as a checkpoint's recomputation must find its forward's
         current().on_change.add(self.forget)
         calls: tuple[Bound, EditSafe | None] = (bound.bound, bound) if isinstance(bound, EditSafe) else (bound, None)
         self._bound[is_grad_enabled()].setdefault(constants, []).append((guard_for(operands, self._fixed_dims), *calls))
         return bound(*operands)
-
-
-def _decline(op: str, reason: str, *_: Any) -> None:
-    """A checkpoint remembers this, since the cause may be gone when it recomputes, as a replaced function may be."""
-    if is_grad_enabled() and saved_tensor_hooks(False):
-        interception(reason)
-    leave_to_torch(op, reason)
 
 
 class BoundBackward:

@@ -48,6 +48,13 @@ def interception(own_reason: str | None = None) -> str | None:
     return reason
 
 
+def saved_tensor_hook_home() -> str | None:
+    """The module of the innermost saved-tensor hook, if there is one. Those of the `tune` command do not count."""
+    hooks = saved_tensor_hooks(False)
+    home = hooks and str(getattr(hooks[0], "__module__", None))
+    return home if home and not home.startswith("tuned_kernels.") else None
+
+
 def _interception() -> str | None:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a torch.func transform or forward-mode autograd is active"

@@ -1,11 +1,10 @@
 """The loss of stored logits: its bound call, its route, and its autograd nodes."""
 
 import functools
-from collections import deque
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tuned_kernels.dispatch import fallback, in_place
@@ -34,9 +33,12 @@ def kernel_reason(place: torch.device, dtype: torch.dtype, classes: int) -> str 
 
 
 def bind(
-    formula: Formula, logits: Tensor, target: Tensor, patch: str | None = None, routed: bool = False
+    formula: Formula, logits: Tensor, target: Tensor, patch: str | None = None, small_dtype: torch.dtype | None = None
 ) -> Bound | str:
-    """A `patch` allows the in-place edits that stock code allows. A `routed` call stays with PyTorch if it is small."""
+    """A `patch` allows the in-place edits that stock code allows.
+
+    With a `small_dtype`, a small call is PyTorch's cross-entropy in that dtype, so the formula must be one that it has.
+    """
     check(formula, logits, target)
     dtype, classes = logits.dtype, logits.shape[-1]
     if reason := kernel_reason(logits.device, dtype, classes):
@@ -48,16 +50,11 @@ def bind(
     rows = describe(formula, dtype, classes)
     forward = state.tuner.slot(LossForwardKey(rows), where)
     kernel: Bound = functools.partial(_infer, formula, forward)
-    if differentiated := logits.requires_grad and torch.is_grad_enabled():
+    if logits.requires_grad and torch.is_grad_enabled():
         expected = [(dtype, classes), (target.dtype, None), (torch.float32, 2), (torch.float32, None)]
         backward = BoundBackward(OP, state.tuner.slot(LossBackwardKey(rows), where), expected)
         kernel = functools.partial(_apply, (formula, forward, backward))
-    if patch:
-        kernel = in_place.allowing_edits(patch, kernel, (logits, target))
-    limit = state.limit("loss logits", _FEWEST_LOGITS, where) if routed else 0
-    # If a warm-up has only small calls, `allowing_edits` sees none of them. So the latest ones are watched here.
-    watched: deque[tuple[int, Callable[[], bool]]] = deque(maxlen=16)
-    edited = state.edits[patch].operands if patch else set()
+    limit = state.limit("loss logits", _FEWEST_LOGITS, where) if small_dtype else 0
 
     def call(logits: Tensor, target: Tensor) -> Any:
         if target.shape != logits.shape[:-1]:
@@ -65,25 +62,29 @@ def bind(
         if not (elements := logits.numel()):
             return leave_to_torch(OP, fallback.EMPTY)
         if elements >= limit:
-            if watched:
-                _note_edits(watched, edited)
             return kernel(logits, target)
-        if patch and differentiated and not state.tuner.frozen:
-            _note_edits(watched, edited)
-            operands = [(place, each) for place, each in enumerate((logits, target)) if place not in edited]
-            watched.extend((place, torch_internals.watch_writes(each)) for place, each in operands)
-        return leave_to_torch(OP, fallback.SMALL)
+        leave_to_torch(OP, fallback.SMALL)
+        return _small_loss(formula, logits if small_dtype is dtype else logits.to(small_dtype), target)
 
-    return call
+    # Small calls are watched too: a warm-up may have no others, and a later large one must allow the same edits.
+    return in_place.allowing_edits(patch, call, (logits, target)) if patch else call
 
 
-def _note_edits(watched: Iterable[tuple[int, Callable[[], bool]]], edited: set[int]) -> None:
-    edited.update(place for place, was_written in watched if was_written())
+def _small_loss(formula: Formula, logits: Tensor, target: Tensor) -> Tensor:
+    assert formula.ignore_index is not None
+    loss = F.cross_entropy(
+        logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1]),
+        target if target.ndim == 1 else target.reshape(-1),
+        ignore_index=formula.ignore_index,
+        reduction=formula.reduction,
+        label_smoothing=formula.label_smoothing,
+    )
+    return loss.reshape(target.shape) if formula.reduction == "none" else loss
 
 
-def patch_site(patch: str, routed: bool = True) -> CallSite:
+def patch_site(patch: str, small_dtype: torch.dtype | None = None) -> CallSite:
     """For a patch of code that saves neither operand as it is. The site's constants are a `Formula`."""
-    return CallSite(OP, functools.partial(bind, patch=patch, routed=routed), FIXED_DIMS)
+    return CallSite(OP, functools.partial(bind, patch=patch, small_dtype=small_dtype), FIXED_DIMS)
 
 
 serve = CallSite(OP, bind, FIXED_DIMS).call

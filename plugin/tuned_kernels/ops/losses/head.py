@@ -29,11 +29,11 @@ from tuned_kernels.state import current
 _FEWEST_LOGITS = 2**29
 
 
-def reason_to_store(x: Tensor, weight: Tensor, bias: Tensor | None = None, routed: bool = True) -> str | None:
+def reason_to_store(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str | None:
     """Why a patch should compute this head's logits and keep them, or None if it should fuse the head."""
     if reason := fallback.call_reason(x, weight, bias) or kernel_reason(x.device, _product_dtype(x), len(weight)):
         return reason
-    limit = current().limit("head logits", _FEWEST_LOGITS, device.describe(x.device)) if routed else 0
+    limit = current().limit("head logits", _FEWEST_LOGITS, device.describe(x.device))
     return fallback.SMALL if x.shape[:-1].numel() * len(weight) < limit else None
 
 
@@ -43,10 +43,10 @@ def meet_keys(x: Tensor, weight: Tensor, formula: Formula) -> None:
     The two ops share their keys. Stored logits have been scaled and capped by the time that their loss is taken.
     """
     for each in (formula, formula._replace(logit_scale=1.0, softcap=None)):
-        _meet_keys(x, weight, each)
+        _take_slots(x, weight, each)
 
 
-def _meet_keys(x: Tensor, weight: Tensor, formula: Formula) -> None:
+def _take_slots(x: Tensor, weight: Tensor, formula: Formula) -> None:
     dtype, classes = _product_dtype(x), len(weight)
     if not kernel_reason(x.device, dtype, classes):
         for key in (LossForwardKey, LossBackwardKey):
@@ -74,7 +74,7 @@ def compute(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None, ta
         rows, labels = rows.index_select(0, places), labels[places]
     needs = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (x, weight, bias)]
     if any(needs) and not is_dynamo_compiling():
-        _meet_keys(x, weight, formula)  # even if no backward runs before the freeze
+        _take_slots(x, weight, formula)  # even if no backward runs before the freeze
     count = counted.sum() if formula.reduction == "mean" else None
     loss: Tensor = FusedHead.apply(rows, weight, bias, labels, count, (formula, dtype, needs))  # type: ignore[no-untyped-call]
     if formula.reduction != "none":

@@ -50,7 +50,8 @@ def _bind(patch: str | None, constants: Any, logits: Tensor, target: Tensor) -> 
         return "target or ignore_index is None"
     if target.dtype is not torch.int64:  # PyTorch refuses int32
         return SOFT if target.is_floating_point() else "the labels are not int64"
-    bound = call.bind(Formula(ignore_index, reduction, label_smoothing), logits, target, patch, routed=bool(patch))
+    formula = Formula(ignore_index, reduction, label_smoothing)
+    bound = call.bind(formula, logits, target, patch, logits.dtype if patch else None)
     if isinstance(bound, str):
         return bound
     dtype = torch.float32 if torch.is_autocast_enabled(logits.device.type) else logits.dtype

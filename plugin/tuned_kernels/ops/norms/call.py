@@ -15,6 +15,7 @@ from tuned_kernels.ops.norms.formula import OPS, Formula, check, describe
 from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
 from tuned_kernels.ops.norms.launch import wants_edges
 from tuned_kernels.runtime import device, torch_internals
+from tuned_kernels.runtime.modes import saved_tensor_hook_home, saved_tensor_hooks
 from tuned_kernels.state import current
 from tuned_kernels.tuning.tuner import Slot
 
@@ -80,7 +81,9 @@ def bind(
                 return leave_to_torch(op, "the input's last dimension is not innermost, and the output must be alike")
             y = call(x.permute(order), weight, bias, None if other is None else other.permute(order))
             return y.permute([order.index(axis) for axis in range(x.ndim)])
-        if elements < limit or (elements < limit_of_heads and math.prod(x.shape[:-2]) < fewest_tokens):
+        is_small = elements < limit or (elements < limit_of_heads and math.prod(x.shape[:-2]) < fewest_tokens)
+        # A hook may hand a saved tensor back in another dtype, which the backward of PyTorch's fused norm refuses.
+        if is_small and (not saved_tensor_hooks(False) or saved_tensor_hook_home() in (None, "torch.utils.checkpoint")):
             calls[small] += 1
             if is_fused and x.is_contiguous():
                 return _fused_rms_norm(x, shape, weight, eps)[0]

@@ -1,4 +1,8 @@
-"""Tuned Triton norms and embedding backward for unmodified training scripts, frozen across ranks."""
+"""Tuned Triton kernels for unmodified training scripts, with one choice of configs frozen across ranks.
+
+`enable()` swaps the loss, the norms, rotary embeddings, gated activations and embeddings of PyTorch, Transformers and
+Megatron. `ops` has the kernels as functions, and `nn` has layers on them.
+"""
 
 import sys
 from typing import TYPE_CHECKING, Any

@@ -31,7 +31,10 @@ def enable(config: str | os.PathLike[str] | None = None, **settings: Any) -> Non
 
 
 def disable() -> None:
-    """Put every patched attribute back. The report stays until the next `enable`, which starts a new warm-up."""
+    """Put every patched attribute back.
+
+    The settings that were given to `enable` stay for its next call, which starts a new warm-up and a new report.
+    """
     if _session().is_enabled():
         _session().disable()
         _argument_patches().undo()

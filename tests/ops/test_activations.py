@@ -87,6 +87,22 @@ def test_no_token_count_or_stride_selects_another_variant(launches):
     assert len(set(launches)) == 2
 
 
+@settings(max_examples=20)
+@given(rows=st.integers(1, 40), width=st.sampled_from([1, 3, 6, 513]), dtypes=st.tuples(*[st.sampled_from(FLOATS)] * 2))
+def test_dense_inputs_whose_rows_end_inside_a_vector_are_right_at_any_element_count(rows, width, dtypes):
+    check_gated(*(randn(rows, width, dtype=dtype) for dtype in dtypes))
+
+
+def test_an_odd_width_takes_one_flat_kernel_each_way_unless_an_input_is_strided_or_unaligned(launches):
+    for rows in (1, 8, 300):
+        check_gated(randn(rows, 33), randn(rows, 33))
+    assert [each.spec.flat for each in set(launches)] == [True, True]
+    launches.clear()
+    check_gated(randn(3, 33), randn(3, 66)[:, :33])
+    check_gated(randn(4, 33)[1:], randn(3, 33))
+    assert [each.spec.flat for each in launches] == [False] * 4
+
+
 def test_only_the_inputs_are_saved():
     saved, gate, up = [], randn(3, 16), randn(3, 16)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):

@@ -50,7 +50,10 @@ def test_every_rotary_candidate_is_right_on_ragged_shapes(width, of_tables, dtyp
     under_each_candidate(lambda: check_call("rotary", *functions, q, k, *tables))
 
 
-@pytest.mark.parametrize(("width", "packed", "dtype"), [(328, False, torch.bfloat16), (257, True, torch.float32)])
+@pytest.mark.parametrize(
+    ("width", "packed", "dtype"),
+    [(328, False, torch.bfloat16), (683, False, torch.bfloat16), (257, True, torch.float32)],
+)
 def test_every_activation_candidate_is_right_on_ragged_shapes(width, packed, dtype):
     operands = [randn(TOKENS, width * (1 + packed), dtype=dtype) for _ in range(2 - packed)]
     under_each_candidate(lambda: check_gated(*operands, activation="gelu" if packed else "silu"))
@@ -93,9 +96,14 @@ COMPILE = """
         (variant,) = families.variants(key, families.candidates(key, h100())[0], h100())
         accesses = re.findall(r"(?:ld|st).global[.\\w:]*", compile_variant(variant, h100()).asm["ptx"])
         print(len(accesses) > 2 and all(each.endswith(".v4.b32") for each in accesses))
+
+    for key in (GatingForwardKey, GatingBackwardKey):
+        key = key(Gating("silu", 5461, *["bfloat16"] * 3))
+        _, flat = families.variants(key, families.candidates(key, h100())[0], h100())
+        print(len(re.findall(r"(?:ld|st).global.v4.b32", compile_variant(flat, h100()).asm["ptx"])))
 """
 
 
-def test_all_accesses_take_16_bytes_at_the_usual_widths():
+def test_all_accesses_take_16_bytes_at_the_usual_widths_and_in_the_whole_tiles_of_an_odd_one():
     done = run_python(COMPILE, cwd=Path(__file__).parents[1], TRITON_INTERPRET=None)
-    assert done.stdout.splitlines() == ["True"] * 8
+    assert done.stdout.splitlines() == ["True"] * 8 + ["3", "5"]  # one access to each tensor

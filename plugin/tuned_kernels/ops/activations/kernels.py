@@ -23,6 +23,7 @@ class GatingSpec:
     vector: int  # elements that one aligned load takes
     tile: int  # vectors that one program takes at a time
     chunk: int  # columns that it takes at a time, where it owns whole rows
+    flat: bool  # dense operands are cut into rows of one vector, whatever their width, and the last may be partial
     pdl: bool
 
 
@@ -53,6 +54,13 @@ def _own_vectors(row_count: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     rows = (vectors.to(tl.uint64) // in_row).to(tl.int64)
     columns = (vectors - rows * in_row).to(tl.int32) * spec.vector + tl.arange(0, spec.vector)[None, :]
     return rows, columns, rows < row_count
+
+
+@triton.jit
+def _last_elements(count: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The last tile of a flat launch. Its mask differs within a vector, so each of its accesses takes one element."""
+    rows, columns, _ = _own_vectors(count, spec)
+    return rows, columns, rows * spec.vector + columns < count
 
 
 @triton.jit
@@ -90,6 +98,25 @@ def _store_gradients(
 
 
 @triton.jit
+def _forward_tile(inputs: tl.tuple, weights: tl.tensor, y: tl.tensor, where: tl.tuple, spec: tl.constexpr) -> None:
+    rows, columns, live = where
+    await_previous(spec.pdl)
+    gates, ups = _load_inputs(inputs, where, spec)
+    values = _activate(gates, spec)[0] * ups
+    if spec.has_weights:
+        values *= tl.load(weights + rows, live).to(tl.float32)
+    tl.store(y + rows * spec.width + columns, values, live)
+
+
+@triton.jit
+def _backward_tile(
+    inputs: tl.tuple, grad_y: tl.tensor, layout: tl.tuple, grads: tl.tuple, where: tl.tuple, spec: tl.constexpr
+) -> None:
+    gates, ups = _load_inputs(inputs, where, spec)
+    _store_gradients(grads, _load(grad_y, layout, where, spec), gates, ups, where, spec)
+
+
+@triton.jit
 def gating_forward(
     gate: tl.tensor,
     up: tl.tensor,
@@ -103,16 +130,14 @@ def gating_forward(
 ) -> None:
     """y = activation(gate + bias) * (up + bias) * weights, with a bias for each column and a weight for each row.
 
-    A program owns a tile of consecutive vectors of y. Each input is read once and y is written once.
+    A program owns a tile of consecutive vectors of y. Each input is read once and y is written once. In a flat launch,
+    here and in the backward, `row_count` counts elements.
     """
-    where = _own_vectors(row_count, spec)
-    rows, columns, live = where
-    await_previous(spec.pdl)
-    gates, ups = _load_inputs((gate, gate_layout, up, up_layout, bias), where, spec)
-    values = _activate(gates, spec)[0] * ups
-    if spec.has_weights:
-        values *= tl.load(weights + rows, live).to(tl.float32)
-    tl.store(y + rows * spec.width + columns, values, live)
+    inputs = (gate, gate_layout, up, up_layout, bias)
+    if spec.flat and tl.program_id(0) == tl.num_programs(0) - 1:
+        _forward_tile(inputs, weights, y, _last_elements(row_count, spec), spec)
+    else:
+        _forward_tile(inputs, weights, y, _own_vectors(row_count, spec), spec)
 
 
 @triton.jit
@@ -151,7 +176,7 @@ def gating_backward(
             activated = _store_gradients(grads, upstream * factors, gates, ups, where, spec)
             sums += tl.where(where[2], upstream * activated * ups, 0.0)
         tl.store(grad_weights + rows, tl.sum(sums, 1, keep_dims=True), rows < row_count)
+    elif spec.flat and tl.program_id(0) == tl.num_programs(0) - 1:
+        _backward_tile(inputs, grad_y, grad_y_layout, grads, _last_elements(row_count, spec), spec)
     else:
-        where = _own_vectors(row_count, spec)
-        gates, ups = _load_inputs(inputs, where, spec)
-        _store_gradients(grads, _load(grad_y, grad_y_layout, where, spec), gates, ups, where, spec)
+        _backward_tile(inputs, grad_y, grad_y_layout, grads, _own_vectors(row_count, spec), spec)

@@ -7,10 +7,10 @@ import torch
 from tuned_kernels.ops.activations import reference
 from tuned_kernels.ops.activations.formula import OP
 from tuned_kernels.ops.activations.keys import Gating, GatingBackwardKey, GatingConfig, GatingForwardKey
-from tuned_kernels.ops.activations.launch import GatingBackward, GatingForward, vector_of
+from tuned_kernels.ops.activations.launch import GatingBackward, GatingForward, vectors_for_one
 from tuned_kernels.ops.activations.op import gated_activation
 from tuned_kernels.runtime.device import Device
-from tuned_kernels.runtime.layout import VECTOR_BYTES, itemsize
+from tuned_kernels.runtime.layout import itemsize
 from tuned_kernels.tuning.families import Family, Tunable
 from tuned_kernels.tuning.trials import CHECKED_ELEMENTS, INPUT_BYTES, Random, Trial
 
@@ -27,9 +27,7 @@ _EXAMPLES = {
 def _candidates(key: GatingForwardKey | GatingBackwardKey, device: Device) -> list[GatingConfig]:
     if device.interpreted:  # where a program costs the same at any size
         return [GatingConfig(4, 2048), GatingConfig(4, 512)]
-    gating = key.gating
-    vector_bytes = vector_of(gating) * max(map(itemsize, (gating.gate, gating.up, gating.y)))
-    vectors = min(VECTOR_BYTES // vector_bytes, 4)  # more short vectors keep a thread's bytes in flight up
+    vectors = vectors_for_one(key.gating)
     return [GatingConfig(warps, warps * device.warp_size * vectors * loads) for warps, loads in _SHAPES]
 
 

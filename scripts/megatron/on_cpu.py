@@ -42,6 +42,7 @@ def _cuda_type(tensor: torch.Tensor, *args: Any, stock: Any = torch.Tensor.type)
 def stand_in_for_cuda() -> None:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     torch.compiler.set_stance("force_eager")  # compiling Megatron's small fusions for the CPU takes minutes
+    from megatron.core.models.common.embeddings import RotaryEmbedding
     from megatron.core.tensor_parallel import random
 
     vars(torch.cuda).update(
@@ -64,6 +65,8 @@ def stand_in_for_cuda() -> None:
     random._set_cuda_rng_state = _nothing
     random._get_cuda_rng_state = torch.cuda.get_rng_state
     random.CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
+    # Newer releases cache the frequencies by CUDA device.
+    RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_: self._get_emb_and_scale(length, offset)
 
 
 def stand_in_for_training() -> None:

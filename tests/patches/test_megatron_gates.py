@@ -279,12 +279,8 @@ def turn_packed_sequences(tk, rank):
 
 def on_two_ranks(rank, join):
     megatron_gpt.enter(join)
-    from megatron.core.models.common.embeddings import RotaryEmbedding
-
     import tuned_kernels as tk
 
-    # Newer releases cache the frequencies by CUDA device, and there is none here.
-    RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_: self._get_emb_and_scale(length, offset)
     results = {"packed": None}
     try:
         turn_packed_sequences(tk, rank)

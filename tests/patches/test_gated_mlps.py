@@ -1,6 +1,7 @@
 """An MLP's gate is fused for what it computes, and its layers are called as the stock code calls them."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from transformers.activations import ACT2FN
 import tuned_kernels as tk
 from helpers import DEVICE, randn, route_small_calls
 from processes import run_ranks
+from tuned_kernels.state import current, restart
 from tuned_kernels_patches.recognition import composite
 from tuned_kernels_patches.recognition.activations import ACTIVATION
 
@@ -115,6 +117,34 @@ def test_each_activation_runs_on_the_kernel(act, x):
     check_fused(*pair(llama, act), x * 3)
 
 
+def split_at(self, x):
+    gate, up = self.both(x).split(self.n, -1)
+    return self.down(self.act(gate) * up)
+
+
+def sliced_at(self, x):
+    both = self.both(x)
+    return self.down(self.act(both[..., : self.n]) * both[..., self.n :])
+
+
+@pytest.mark.parametrize(
+    ("forward", "n"),
+    [
+        (split_at, INNER),
+        (split_at, (INNER, INNER)),
+        (sliced_at, INNER),
+        (lambda self, x: self.down(self.act((h := self.both(x))[..., : self.n // 2]) * h[..., self.n // 2 :]), 48),
+        (lambda self, x: self.down(self.act((h := self.both(x))[..., :24]) * h[..., 24:]), None),
+    ],
+)
+def test_a_packed_projection_may_be_cut_at_a_column_that_the_code_names(forward, n, x):
+    check_fused(*pair(forward, n=n), x)
+
+
+def test_a_look_alike_that_is_cut_at_a_named_column_is_left_alone_for_its_true_reason(x):
+    check_left_alone(*pair(sliced_at, "quick_gelu", n=INNER), x, "its values match none of our formulas")
+
+
 SHARED = []
 
 
@@ -152,7 +182,7 @@ def test_a_call_that_no_kernel_takes_still_runs_each_projection_once(x):
         (lambda self, x: self.down(self.act(self.gate(x) * 1.001) * self.up(x)), "none of our formulas"),
         (lambda self, x: self.down(self.act(g := self.gate(x)) * self.up(x) - F.relu(g - 1e3)), "none of our formulas"),
         (lambda self, x: self.down(F.dropout(self.act(self.gate(x)) * self.up(x))), "dropout"),
-        (lambda self, x: self.down(self.drop(self.act(self.gate(x))) * self.up(x)), "drop:"),
+        (lambda self, x: self.down(self.drop(self.act(self.gate(x))) * self.up(x)), "drop: it is a torch.nn.Dropout"),
         (lambda self, x: self.down(self.act(self.gate(x))), "has no gate"),
         (lambda self, x: self.down(self.act(self.gate(x)) * self.gate(x)), "for two purposes"),
         (lambda self, x: self.down((self.act(self.gate(x)) * self.up(x)).to(x.dtype)), "more with its input"),
@@ -173,7 +203,8 @@ def test_a_look_alike_runs_its_own_forward_and_the_report_says_why(forward, reas
         ("relu2", "square"),
         ("prelu", "not a plain activation"),
         (nn.RReLU(), "rrelu"),
-        (nn.SiLU(inplace=True), "silu"),
+        (nn.SiLU(inplace=True), "silu in place"),
+        (nn.ReLU(inplace=True), "relu in place"),
     ],
 )
 def test_an_unknown_activation_runs_as_it_is(act, reason, x):
@@ -291,6 +322,63 @@ def test_a_small_call_runs_the_stock_forward_until_the_settings_change(x):
     check_fused(*mlps, x)
 
 
+def experts_gate(self, both):
+    gate, up = both.chunk(2, -1)
+    return self.act(gate) * up
+
+
+@pytest.mark.parametrize("forward", [llama, packed, experts_gate])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_warm_up_of_small_calls_meets_the_keys_of_a_later_large_one(forward, autocast, x):
+    def call(mlp, x):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            return mlp(x)
+
+    mlps = pair(forward)
+    route_small_calls(activation_elements=2 * x.numel())
+    check_left_alone(*mlps, x, "too small", call=call)
+    tk.freeze()
+    outcome(mlps[1], randn(4, 3, WIDTH), call)
+    assert (calls(), tk.report().misses, len(tk.report().configs)) == ({"triton": 1, "torch": 1}, 0, 2)
+
+
+def test_small_calls_with_no_gradients_meet_the_forwards_key(x):
+    _, mlp = pair(llama)
+    route_small_calls(activation_elements=2 * x.numel())
+    with torch.no_grad():
+        assert torch.equal(mlp(x), mlp(x))
+        tk.freeze()
+        mlp(randn(4, 3, WIDTH))
+    assert (calls(), tk.report().misses, len(tk.report().configs)) == ({"triton": 1, "torch": 2}, 0, 1)
+
+
+def test_a_small_call_after_the_freeze_runs_one_frame_of_ours(x):
+    _, mlp = pair(llama)
+    route_small_calls(activation_elements=2 * x.numel())
+    mlp(x)
+    tk.freeze()
+    mlp(x)
+    frames = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_globals["__name__"]))
+    try:
+        mlp(x)
+    finally:
+        sys.setprofile(None)
+    assert [each for each in frames if each.startswith("tuned_kernels")] == [composite.__name__]
+
+
+@pytest.mark.parametrize("forward", [llama, gate_in_second_half])
+def test_the_freeze_may_fall_between_a_small_call_and_its_recomputation(forward, x):
+    def call(mlp, x):
+        y = checkpoint(mlp, x, use_reentrant=False)
+        tk.freeze()
+        return y
+
+    route_small_calls(activation_elements=2 * x.numel())
+    check_left_alone(*pair(forward), x, "too small", call=call)
+    assert (len(tk.report().configs), calls()["torch"]) == (2, 2)
+
+
 def tensor_parallel_mlp(rank, join):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -302,10 +390,15 @@ def tensor_parallel_mlp(rank, join):
         plan = {name: ColwiseParallel(use_local_output=local) for name in ("gate", "up")} | {"down": RowwiseParallel()}
         results = [mlp(x) + 0 for mlp in (parallelize_module(copy.deepcopy(swapped), mesh, plan), stock)]
         torch.testing.assert_close(*((y, torch.autograd.grad(y.square().sum(), x)) for y in results))
-    return calls()
+    counted, keys = calls(), set(current().tuner.slots)
+    restart(current().settings)
+    route_small_calls(activation_elements=2 * x.numel())
+    parallelize_module(swapped, mesh, plan)(x)
+    assert (set(current().tuner.slots), calls()["triton"]) == (keys, 0)
+    return counted
 
 
-def test_a_tensor_parallel_mlp_fuses_its_shards():
+def test_a_tensor_parallel_mlp_fuses_its_shards_and_meets_their_keys_in_a_small_call():
     assert run_ranks(tensor_parallel_mlp, 2, on_cpu=True) == [{"triton": 2, "torch": 0}] * 2
 
 

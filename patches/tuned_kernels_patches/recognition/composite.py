@@ -2,10 +2,14 @@
 
 Whether the core is one of our formulas is settled before the first child is called, so a layer that is left alone runs
 exactly its own code. The core then goes to the engine like any other function.
+
+A small call runs the layer's own code, before the freeze as after it, so a checkpoint saves the same tensors on both
+sides. Before the freeze it also meets the keys that a large call would need.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -44,7 +48,7 @@ def for_method(
             leave_to_torch(pattern.op, fallback.COMPILED)
         # The host bounds a step of small calls, so such a call must cost no more than this one frame.
         elif (limit := method.limit) and args and type(x := args[0]) is Tensor and not function_modes():
-            if x.numel() >= limit:
+            if x.numel() >= limit or not method.tuner.frozen:
                 return method.call(self, args, kwargs)
             method.calls[small] += 1
         else:
@@ -64,9 +68,11 @@ class _Method:
             raise Declined(reason)
         self._children: dict[type, Reader] = {}
         self._found: dict[Hashable, Any] = {}  # wirings and cores, or the reasons why there are none
-        self._place: torch.device | None = None  # that has kernels, and that the next two were looked up for
+        self._place: torch.device | None = None  # that has kernels, and that the next three were looked up for
         self.limit = 0
         self.calls: dict[tuple[str, str | None], int] = {}
+        self.tuner: Any = None
+        self._inferred: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def call(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get(self._original.__code__.co_varnames[1])
@@ -76,6 +82,8 @@ class _Method:
             decided = (any_mode() and interception()) or self._route(x) or self._decide(layer)
         if isinstance(decided, str):
             leave_to_torch(self._pattern.op, decided)
+            if decided == fallback.SMALL and not self.tuner.frozen:
+                return self._call_and_meet_keys(layer, x)
             return self._original(layer, *args, **kwargs)
 
         (before, _, after), core = decided
@@ -83,10 +91,32 @@ class _Method:
         projected = tuple([children[name](x) for name in before])
         result = core.call(NO_LAYER, projected or (x,), {})
         if result is None:
-            return self._original(_having_called(layer, dict(zip(before, projected, strict=True))), x)
+            called = {name: lambda _, given=given: given for name, given in zip(before, projected, strict=True)}
+            return self._original(_with_children(layer, called), x)
         del projected  # as the stock code would have, before the next layer allocates
         for name in after:
             result = children[name](result)
+        return result
+
+    def _call_and_meet_keys(self, layer: Any, x: Any) -> Any:
+        """Run the stock code, and show the core what its projections gave."""
+        if not torch.is_grad_enabled():  # a job that only infers may never freeze, so it pays once for each layer
+            kind = id(layer), x.dtype, torch.is_autocast_enabled(x.device.type)
+            if kind in self._inferred:
+                return self._original(layer, x)
+            self._inferred[kind] = layer
+        found, observed = self._find(layer)
+        if observed or isinstance(found, str):
+            return self._original(layer, x)
+        (before, _, _), core = found
+        projected: dict[str, Any] = {}
+
+        def project(name: str, given: Tensor) -> Any:
+            projected[name] = layer._modules[name](given)
+            return projected[name]
+
+        result = self._original(_with_children(layer, {name: functools.partial(project, name) for name in before}), x)
+        core.meet_keys(tuple(projected.values()) or (x,))
         return result
 
     def _route(self, x: Tensor) -> str | None:
@@ -94,16 +124,23 @@ class _Method:
             if reason := fallback.support_reason(x.device):
                 return reason
             state = current()
-            self._place, self.limit, self.calls = x.device, self._fewest(x.device), state.journal.calls
+            self.calls, self.tuner = state.journal.calls, state.tuner
+            self._place, self.limit = x.device, self._fewest(x.device)
             state.on_change.add(self._forget_route)
         return fallback.SMALL if self.limit and type(x) is Tensor and x.numel() < self.limit else None
 
     def _decide(self, layer: Any) -> _Decided:
+        """A hook, or a function that a script has replaced, may be gone when a checkpoint recomputes."""
+        found, observed = self._find(layer)
+        return interception(found if isinstance(found, str) else observed) or found
+
+    def _find(self, layer: Any) -> tuple[_Decided, str | None]:
+        """The layer's wiring and core, and what would notice if a child inside the core were not called."""
         kind, observed = type(layer), None
         try:
             reader = self._readers.get(kind) or self._readers.setdefault(kind, Reader(kind, self._original))
             snapshot = reader.snapshot(layer)
-            wired = self._once(snapshot, wiring.trace, self._original, snapshot, self._pattern.operators)
+            wired = self._once(snapshot, self._trace, snapshot)
             inside = {}
             for name in wired.inside:
                 inside[name] = self._snapshot_of(name, child := layer._modules[name])
@@ -111,13 +148,12 @@ class _Method:
                     observed = f"{kind.__name__}: its {name} {why}"
             core = self._once((snapshot, *inside.values()), self._core, snapshot, wired, inside)
         except Declined as declined:
-            reason = f"{kind.__name__}: {declined}"
-            return interception(reason) or reason
-        # A hook, or a function that a script has replaced, may be gone when a checkpoint recomputes.
-        return interception(observed) or (wired, core)
+            return f"{kind.__name__}: {declined}", None
+        return (wired, core), observed
 
     def _forget_route(self) -> None:
         self._place, self.limit = None, 0
+        self._inferred.clear()
 
     def _snapshot_of(self, name: str, child: Any) -> Snapshot:
         if child._parameters or child._buffers or child._modules:
@@ -128,12 +164,20 @@ class _Method:
         except Declined as declined:
             raise Declined(f"{name}: {declined}") from None
 
+    def _trace(self, snapshot: Snapshot) -> wiring.Wiring:
+        trace = functools.partial(wiring.trace, self._original, snapshot, self._pattern.operators)
+        return wiring.at_some_width(trace, self._original, snapshot)
+
     def _core(self, snapshot: Snapshot, wired: wiring.Wiring, inside: dict[str, Snapshot]) -> Recogniser:
         core = wiring.core(self._original, snapshot, wired, inside)
-        if wired.before:  # whose results' widths and dtypes are not known yet
-            example = probing.in_isolation(lambda: torch.zeros(wiring.EXAMPLE_SHAPE))
+
+        def probe(shape: tuple[int, ...]) -> None:
+            example = probing.in_isolation(lambda: torch.zeros(shape))
             examples = dict.fromkeys(map(argument, range(len(wired.before))), example)
             probing.recognise(self._pattern, lambda drawn: core(*drawn.values()), examples)
+
+        if wired.before:  # whose results' widths and dtypes are not known yet
+            wiring.at_some_width(probe, self._original, snapshot)
         return Recogniser(self._pattern, self._patch, core, None, is_read=True)
 
     def _once(self, key: Hashable, find: Callable[..., Found], *arguments: Any) -> Found:
@@ -151,10 +195,10 @@ class _Method:
         return found
 
 
-def _having_called(layer: Any, results: dict[str, Any]) -> Any:
-    """The layer as it is, but that these children give the results that they have given, and do not run again."""
-    if not results:
+def _with_children(layer: Any, children: Mapping[str, Function]) -> Any:
+    """The layer as it is, but with these functions in place of its children of the same names."""
+    if not children:
         return layer
     twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), **{name: lambda _, result=result: result for name, result in results.items()})
+    vars(twin).update(vars(layer), **children)
     return twin

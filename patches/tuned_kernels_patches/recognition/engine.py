@@ -1,5 +1,6 @@
 """Stand in for a forward or a function, on the calls that a probe has shown to be one of a family's formulas."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tuned_kernels.dispatch import fallback, in_place
+from tuned_kernels.dispatch import dtensor, fallback, in_place
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, CallSite
 from tuned_kernels.patching.registry import Declined
+from tuned_kernels.runtime.torch_internals import is_in_flight
 from tuned_kernels_patches.recognition import probing, reading
 from tuned_kernels_patches.recognition.pattern import Function, Match, Operands, Pattern, argument
 
@@ -92,6 +94,7 @@ class Recogniser:
         self._read_outside = operator.attrgetter("__class__")
         self._read_names: Callable[[dict[str, Any]], Hashable] | None = None  # if it matters which names a layer has
         self._has_met_objects = False  # as flags, in place of constants
+        self._matches: dict[Hashable, Match | None] = {}  # of the calls that `meet_keys` has seen
         self._lock = threading.RLock()  # DataParallel's threads all make their first calls at once
         self._binding_thread: int | None = None  # that has updated the guard for its layer, and may bind its call
 
@@ -129,6 +132,25 @@ class Recogniser:
                 return self.call(layer, args, kwargs)
             finally:
                 self._binding_thread = None
+
+    def meet_keys(self, given: tuple[Any, ...]) -> None:
+        """Meet the keys that a call of the function with these tensors would, but compute, save and count nothing."""
+        if not all(isinstance(each, Tensor) for each in given) or fallback.tensor_reason(
+            *itertools.filterfalse(is_in_flight, given), also=dtensor.types()
+        ):
+            return
+        operands: dict[str, Tensor | None] = {argument(place): each for place, each in enumerate(given)}
+        device_type = given[0].device.type
+        autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
+        kind = (autocast, *[(each.dtype, each.device, each.ndim, each.shape[-1:]) for each in given])
+        with contextlib.suppress(TypeError, ValueError):  # a call that needs the kernel would report it
+            if kind not in self._matches:
+                try:
+                    self._matches[kind] = self._probe(((Tensor,) * len(given),), {}, operands)
+                except Declined:
+                    self._matches[kind] = None
+            if match := self._matches[kind]:
+                self._pattern.bind(match, operands)
 
     def _read_any_flags(self, layer: Any) -> tuple[Any, ...]:
         """Slower than `attrgetter`, but a flag may be missing, or be an object such as a cache."""

@@ -18,6 +18,10 @@ Found = TypeVar("Found")
 _TOLERANCE = 1e-5
 
 
+class Failed(Declined):
+    """The code has raised an error on a probe's tensors."""
+
+
 def recognise(pattern: Pattern, stock: Stock, operands: Operands) -> Match:
     """Only the operands' shapes, dtypes and devices are read. Raises `Declined`."""
     device = next(iter(operands.values())).device
@@ -39,7 +43,7 @@ def in_isolation(probe: Callable[[], Found]) -> Found:
         except Stopped as stopped:
             raise Declined(str(stopped)) from None
         except Exception as error:
-            raise Declined(f"it fails on a probe: {summarize(error)}") from None
+            raise Failed(f"it fails on a probe: {summarize(error)}") from None
 
 
 class _Probe:

@@ -13,6 +13,7 @@ from tuned_kernels.patching.registry import Declined
 
 ASKING_FOR_ATTRIBUTES = frozenset({"getattr", "hasattr", "AttributeError", "__dict__", "__getattr__"})
 _MISSING = object()
+_WRAPPED = "it is compiled, or wrapped by another library"
 _CALLED_BY_ACTIVATIONS = (*((torch.nn.functional, name) for name in ("silu", "gelu", "relu")), (torch, "sigmoid"))
 _PURE_BUILTINS = (abs, bool, float, getattr, hasattr, int, isinstance, len, list, max, min, tuple)
 _REASONS_BY_NAME = {
@@ -103,10 +104,12 @@ def _read_function(function: Any, code: Code) -> list[Any]:
     """Add the names that it may read as attributes, and return what it uses that must be read in turn."""
     if not callable(function):
         raise Declined(f"it uses a {type(function).__name__}, which is not plain PyTorch")
-    if not isinstance(function, FunctionType) or (
-        _home(function) == "torch" and function.__globals__ is not vars(torch.nn.modules.activation)
-    ):
-        raise Declined("it is compiled, or wrapped by another library")
+    if not isinstance(function, FunctionType):
+        raise Declined(_WRAPPED)
+    if _home(function) == "torch" and function.__globals__ is not vars(torch.nn.modules.activation):
+        layer, _, method = function.__code__.co_qualname.partition(".")
+        is_layer = method == "forward" and hasattr(torch.nn, layer)
+        raise Declined(f"it is a torch.nn.{layer}, which is part of none of our formulas" if is_layer else _WRAPPED)
     names = code.attributes
     outside = [code.get(cell, "cell_contents") for cell in function.__closure__ or ()]
     outside += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]

@@ -52,8 +52,10 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         name = name.strip("_") if name.startswith("__") else name
-        if name not in self._allowed or kwargs.get("inplace") or kwargs.get("out") is not None:
+        if name not in self._allowed:
             raise Stopped(f"it uses {name}, which none of our formulas does")
+        if kwargs.get("inplace") or kwargs.get("out") is not None:
+            raise Stopped(f"it uses {name} in place, and our kernels overwrite no tensor")
         if name in ("shape", "size"):
             sizes = [*map(_RowCount, args[0].shape[:-1]), *args[0].shape[-1:]]
             axis = args[1] if len(args) > 1 else kwargs.get("dim")

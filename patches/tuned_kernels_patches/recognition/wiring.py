@@ -6,7 +6,7 @@ after another. The part in the middle is its core, which is a plain function of 
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,10 @@ from tuned_kernels_patches.recognition.pattern import Function
 from tuned_kernels_patches.recognition.recording import Recorder, Stopped
 from tuned_kernels_patches.recognition.snapshots import Snapshot
 
-EXAMPLE_SHAPE = (2, 3, 32)
+Found = TypeVar("Found")
+
+_USUAL_WIDTH = 32
+_WIDEST_EXAMPLE = 2**18
 
 
 class Wiring(NamedTuple):
@@ -63,11 +66,30 @@ class _Sealed(Tensor):
         raise Stopped("it does more with its input or its result than pass it on")
 
 
-def trace(method: Function, layer: Snapshot, operators: frozenset[str]) -> Wiring:
-    """Raises `Declined`."""
+def at_some_width(attempt: Callable[[tuple[int, ...]], Found], method: Function, layer: Snapshot) -> Found:
+    """What `attempt` finds with the first example shape that suits the code. Raises `Declined` if none does.
+
+    Code that cuts a packed tensor at a column that it names runs at one width only. So the integers that it can read
+    are tried too, each as the width of a half and as that of the whole.
+    """
+    constants = [*(value for _, value in layer.attributes), *method.__code__.co_consts]
+    named = [each for value in constants for each in (value if type(value) is tuple else (value,)) if type(each) is int]
+    widths = [width for each in named for width in (2 * abs(each), each) if 2 < width <= _WIDEST_EXAMPLE]
+    refusals = []
+    for width in dict.fromkeys([_USUAL_WIDTH, *widths]):
+        try:
+            return attempt((2, 3, width))
+        except Declined as declined:
+            refusals.append(declined)
+    # An error may only show that the width was wrong, so any other reason says more.
+    raise next((each for each in refusals if not isinstance(each, probing.Failed)), refusals[0])
+
+
+def trace(method: Function, layer: Snapshot, operators: frozenset[str], shape: tuple[int, ...]) -> Wiring:
+    """Every tensor that a child gives has the shape of the input. Raises `Declined`."""
 
     def run() -> Wiring:
-        x = torch.zeros(EXAMPLE_SHAPE)
+        x = torch.zeros(shape)
         with Recorder(operators):
             return _run(method, layer, x, lambda _, given: given.clone())[0]
 

@@ -1,5 +1,6 @@
 """A gated activation's bound call: its keys, its route, and its autograd node."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -33,14 +34,15 @@ def bind(formula: Formula, gate: Tensor, up: Tensor | None = None, *, routed: bo
     if reason := fallback.support_reason(gate.device, formula.out_dtype, *(each.dtype for each in operands)):
         return reason
     if any(isinstance(each, dtensor.types()) for each in operands):
+        if _runs_on_shards(gate, up):
+            _meet_keys_of_shards(formula, gate, up)
         return functools.partial(_on_shards, formula)
     if reason := width_reason(gate):
         return reason
 
     gating, state, where = describe(formula, gate, up), current(), device.describe(gate.device)
-    forward, kernels = state.tuner.slot(GatingForwardKey(gating), where), None
-    if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
-        kernels = forward, BoundBackward(OP, state.tuner.slot(GatingBackwardKey(gating), where), _expected(gating))
+    forward, backward = _slots(gating, where, operands)
+    kernels = (forward, BoundBackward(OP, backward, _expected(gating))) if backward else None
     fewest = max(state.limit("activation elements", FEWEST_ELEMENTS, where) if routed and up is not None else 0, 1)
     calls, small = state.journal.calls, (OP, fallback.SMALL)
 
@@ -75,17 +77,39 @@ def compute(formula: Formula, gate: Any, up: Any = None) -> Any:
 
 def _on_shards(formula: Formula, gate: Any, up: Any = None) -> Any:
     """Ranks must not differ in whether they communicate, so a shard is never handed back to the caller."""
-    if up is None and dtensor.runs_locally((gate,)):
+    if not _runs_on_shards(gate, up):
+        return leave_to_torch(OP, "an argument is a DTensor")
+    if up is None:
         first, second = gate.chunk(2, -1)
         gate, up = (first, second) if formula.packing == "gate_first" else (second, first)
+    return dtensor.on_shards(functools.partial(compute, formula._replace(packing="separate")), (gate, up))
+
+
+def _runs_on_shards(gate: Any, up: Any) -> bool:
+    if up is None:
+        return dtensor.runs_locally((gate,))
     # Each element is on its own, so the last dimension may be sharded too, as it is after a column-parallel layer.
-    if not (
+    return (
         all(isinstance(each, dtensor.types()) for each in (gate, up))
         and (gate.device_mesh, gate.placements, gate.shape) == (up.device_mesh, up.placements, up.shape)
         and all(each.is_replicate() or each.is_shard() for each in gate.placements)
-    ):
-        return leave_to_torch(OP, "an argument is a DTensor")
-    return dtensor.on_shards(functools.partial(compute, formula._replace(packing="separate")), (gate, up))
+    )
+
+
+def _meet_keys_of_shards(formula: Formula, gate: Any, up: Any) -> None:
+    """A patch may bind a call in the warm-up, and first make it after the freeze."""
+    with torch.no_grad():  # under which this runs no operator
+        shard = gate.to_local()
+    if not width_reason(shard):
+        gating = dataclasses.replace(describe(formula, shard, up), packing="separate")
+        _slots(gating, device.describe(shard.device), [gate] if up is None else [gate, up])
+
+
+def _slots(gating: Gating, where: device.Device, operands: list[Tensor]) -> tuple[Slot, Slot | None]:
+    """Meet the forward's key, and the backward's if autograd follows the call."""
+    tuner, follows = current().tuner, torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    forward = tuner.slot(GatingForwardKey(gating), where)
+    return forward, tuner.slot(GatingBackwardKey(gating), where) if follows else None
 
 
 def _expected(gating: Gating) -> list[tuple[torch.dtype | None, int | None]]:

@@ -141,7 +141,7 @@ def test_only_the_angles_are_saved():
     saved, (cos, sin) = [], tables(3, 16)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         tk.ops.rotary(heads(1, 2, 3, 16), heads(1, 1, 3, 16), cos, sin)
-    assert [each.data_ptr() for each in saved] == [cos.data_ptr(), sin.data_ptr()]
+    assert [each.data_ptr() for each in saved] == [cos.data_ptr(), sin.data_ptr()] * 2  # once for each input
 
 
 @pytest.mark.parametrize("used", [0, 1])
@@ -154,6 +154,56 @@ def test_the_input_of_an_unused_result_gets_no_gradient(used, launches):
     assert inputs[1 - used].grad is None
     assert_rounded(inputs[used].grad, wide.grad)
     assert len(launches) == 2
+
+
+def project_and_turn(function, dtype):
+    """Two weights, and the results of their projections, whose nodes a backward frees."""
+    torch.manual_seed(0)
+    x, *weights = (randn(*shape).detach().to(dtype) for shape in ((2, 3, 16), (16, 16), (16, 16)))
+    angles = [each.to(dtype) for each in tables(3, 16)]
+    return weights, angles, function(*(x @ each.requires_grad_() for each in weights), *angles)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_each_result_may_have_a_backward_of_its_own(order):
+    weights, _, results = project_and_turn(tk.ops.rotary, torch.float32)
+    wide, _, exact = project_and_turn(exact_rotary, torch.float64)
+    for side in order:
+        assert weights[side].grad is None
+        for each in (results, exact):
+            each[side].square().sum().backward()
+        assert_rounded(weights[side].grad, wide[side].grad)
+    assert tk.report().calls["rotary"] == {"triton": 1, "torch": 0}
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_a_backward_never_reaches_the_graph_of_an_unused_result(used):
+    inputs, weights = randn(2, 3, 16), [randn(16), randn(16)]
+    tk.ops.rotary(*(tk.ops.rms_norm(inputs, each) for each in weights), *tables(3, 16))[used].sum().backward()
+    assert [each.grad is not None for each in weights] == [used == 0, used == 1]
+
+
+@pytest.mark.parametrize("sides", [[0], [1], [0, 1]])
+def test_an_edit_of_the_tables_makes_the_backward_raise(sides):
+    _, (cos, _), results = project_and_turn(tk.ops.rotary, torch.float32)
+    cos.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        sum(results[side].sum() for side in sides).backward()
+
+
+def test_a_kept_graph_gives_each_backward_its_own_gradients():
+    graphs = project_and_turn(tk.ops.rotary, torch.float32), project_and_turn(exact_rotary, torch.float64)
+    for scale, sides, wanted in [(1, [0, 1], [0, 1]), (2, [0], [0]), (3, [0, 1], [1]), (4, [0, 1], [0]), (5, [1], [1])]:
+        grads = [
+            torch.autograd.grad(
+                scale * sum(results[side].square().sum() for side in sides),
+                [weights[side] for side in wanted],
+                retain_graph=True,
+            )
+            for weights, _, results in graphs
+        ]
+        for grad, exact in zip(*grads, strict=True):
+            assert_rounded(grad, exact)
 
 
 @pytest.mark.parametrize("needs", [(True, False), (False, True)])

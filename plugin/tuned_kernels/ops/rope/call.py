@@ -1,4 +1,4 @@
-"""Rotary's bound call: its keys, its plans, and its autograd node."""
+"""Rotary's bound call: its keys, its layouts, and its route."""
 
 import functools
 from typing import Any
@@ -9,16 +9,15 @@ from torch import Tensor
 from tuned_kernels.dispatch import dtensor, fallback
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, BoundBackward, CallSite
-from tuned_kernels.ops.rope import plans, reference
+from tuned_kernels.ops.rope import layouts, nodes, reference
 from tuned_kernels.ops.rope.formula import OP, Formula, check, check_broadcast, describe, with_axis
 from tuned_kernels.ops.rope.keys import RotaryBackwardKey, RotaryForwardKey
-from tuned_kernels.ops.rope.plans import Plan, geometry
-from tuned_kernels.runtime import device, torch_internals
+from tuned_kernels.ops.rope.layouts import geometry
+from tuned_kernels.runtime import device
 from tuned_kernels.state import current
-from tuned_kernels.tuning.tuner import Slot
 
 _WIDEST = 2**20
-_MOST_PLANS = 64  # that one bound call keeps; a step needs one for each token count
+_MOST_LAYOUTS = 64  # that one bound call keeps; a step needs one for each token count
 
 
 def bind(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Bound | str:
@@ -42,18 +41,19 @@ def bind(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor
         grads = [(getattr(torch, dtype), rotation.width) for dtype in (rotation.q_out, rotation.k_out)]
         expected = [*grads, *[(cos.dtype, rotation.table_width)] * 2]
         backward = BoundBackward(OP, tuner.slot(RotaryBackwardKey(rotation), where), expected)
-        kernels = forward, backward, None if all(needs) else needs.index(False)
-    plan_for = functools.lru_cache(_MOST_PLANS)(functools.partial(plans.plan, formula, rotation))
+        kernels = forward, backward, None if k is None else int(needs[0])
+    turn = nodes.with_a_node_each if needs == [True, True] else nodes.with_one_node
+    layout_for = functools.lru_cache(_MOST_LAYOUTS)(functools.partial(layouts.of_call, formula, rotation))
     # A model may keep tables that it made under `inference_mode`, and autograd cannot save those.
     copies_tables = cos.is_inference() or sin.is_inference()
 
     def call(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Any:
         if kernels and copies_tables:
             cos, sin = cos.clone(), sin.clone()
-        plan = plan_for(geometry(q, k, cos, sin))
-        if type(plan) is str:
-            return leave_to_torch(OP, plan)
-        return _apply(kernels, plan, q, k, cos, sin) if kernels else forward.runner(OP)(q, k, cos, sin, plan)
+        layout = layout_for(geometry(q, k, cos, sin))
+        if type(layout) is str:
+            return leave_to_torch(OP, layout)
+        return turn(kernels, layout, q, k, cos, sin) if kernels else forward.runner(OP)(q, k, cos, sin, layout)
 
     return call
 
@@ -107,7 +107,7 @@ def _is_sharded_to_match(axis: int | None, x: Any, table: Any) -> bool:
     if not (dtensor.runs_locally((x,)) and dtensor.runs_locally((table,)) and x.device_mesh == table.device_mesh):
         return False
     shape, own_axes = with_axis(table.shape, axis, 1), with_axis(range(table.ndim), axis, -1)
-    if not plans.fits(shape, x.shape) or (table.requires_grad and torch.is_grad_enabled()):
+    if not layouts.fits(shape, x.shape) or (table.requires_grad and torch.is_grad_enabled()):
         return False
     for placement, of_table in zip(x.placements, table.placements, strict=True):
         place = -1 if placement.is_replicate() else placement.dim % x.ndim - x.ndim + len(shape)
@@ -115,29 +115,3 @@ def _is_sharded_to_match(axis: int | None, x: Any, table: Any) -> bool:
         if not (of_table.is_shard(own_axes[place]) if varies else of_table.is_replicate()):
             return False
     return True
-
-
-_Kernels = tuple[Slot, BoundBackward, int | None]  # the two directions, and the input that needs no gradient
-
-
-class TunedRotary(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kernels: _Kernels, plan: Plan, q: Tensor, k: Any, cos: Tensor, sin: Tensor) -> Any:
-        forward, backward, constant = kernels
-        results = forward.runner(OP)(q, k, cos, sin, plan)
-        ctx.bound = backward, plan
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(cos, sin)
-        if constant is not None:
-            ctx.mark_non_differentiable(results[constant])
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, grad_q: Tensor | None, grad_k: Tensor | None) -> Any:
-        if grad_q is not None or grad_k is not None:
-            backward, plan = ctx.bound
-            grad_q, grad_k = backward.run((grad_q, grad_k, *ctx.saved_tensors), plan)
-        return None, None, grad_q, grad_k, None, None
-
-
-_apply = torch_internals.bare_apply(TunedRotary)

@@ -7,10 +7,10 @@ import torch
 import triton
 from torch import Tensor
 
-from tuned_kernels.ops.rope import plans
+from tuned_kernels.ops.rope import layouts
 from tuned_kernels.ops.rope.kernels import RotarySpec, rotate
 from tuned_kernels.ops.rope.keys import RotaryBackwardKey, RotaryConfig, RotaryForwardKey, Rotation
-from tuned_kernels.ops.rope.plans import Frame, Plan, Walk
+from tuned_kernels.ops.rope.layouts import CallLayout, DirectionLayout, LaunchArguments
 from tuned_kernels.runtime import torch_internals
 from tuned_kernels.runtime.build import Launch, Variant
 from tuned_kernels.runtime.device import Device
@@ -21,7 +21,7 @@ RotaryKey = RotaryForwardKey | RotaryBackwardKey
 
 def pairs_in_unit(rotation: Rotation) -> int:
     """A vector from each half of a head, or as many neighbours as one vector holds."""
-    vector, _ = plans.vectors(rotation)
+    vector, _ = layouts.vectors(rotation)
     if "interleaved" in (rotation.source, rotation.target):
         return max(vector // 2, 1)
     return math.gcd(vector, rotation.turned // 2)
@@ -31,7 +31,7 @@ def _spec(key: RotaryKey, config: RotaryConfig, device: Device) -> RotarySpec:
     """The backward is the transposed rotation, from the results' pairing to the inputs'."""
     rotation, backward = key.rotation, isinstance(key, RotaryBackwardKey)
     source, target = (rotation.target, rotation.source) if backward else (rotation.source, rotation.target)
-    vector, table_vector = plans.vectors(rotation)
+    vector, table_vector = layouts.vectors(rotation)
     kept, pairs = rotation.width - rotation.turned, pairs_in_unit(rotation)
     return RotarySpec(
         turned=rotation.turned,
@@ -75,16 +75,19 @@ class RotaryLauncher:
         self._q_dtype, self._k_dtype = getattr(torch, q_out), getattr(torch, k_out)
         self._empty = torch_internals.allocator(device.place)
 
-    def run(self, q: Any, k: Any, cos: Tensor, sin: Tensor, plan: Plan) -> tuple[Tensor | None, Tensor | None]:
+    def run(self, q: Any, k: Any, cos: Tensor, sin: Tensor, layout: CallLayout) -> tuple[Tensor | None, Tensor | None]:
         """The results or, from their gradients, those of the inputs. One of `q` and `k` may be None."""
         if self._backward:
-            frame, walk = plan.backward, plans.walk(plan.backward, plans.geometry(q, k, cos, sin))
+            direction, arguments = (
+                layout.backward,
+                layouts.launch_arguments(layout.backward, layouts.geometry(q, k, cos, sin)),
+            )
         else:
-            frame, _, walk = plan
+            direction, _, arguments = layout
         addresses = (0 if q is None else q.data_ptr()) | (0 if k is None else k.data_ptr())
-        if walk is None or (addresses | cos.data_ptr() | sin.data_ptr()) % VECTOR_BYTES:
-            q, k, cos, sin, walk = _make_readable(frame, q, k, cos, sin)
-        scalars, common_rows, shares, q_form, k_form = walk
+        if arguments is None or (addresses | cos.data_ptr() | sin.data_ptr()) % VECTOR_BYTES:
+            q, k, cos, sin, arguments = _make_readable(direction, q, k, cos, sin)
+        scalars, common_rows, shares, q_form, k_form = arguments
         q_out = None if q_form is None else self._empty(*q_form, self._q_dtype)
         k_out = None if k_form is None else self._empty(*k_form, self._k_dtype)
         programs = -(-common_rows * self._units_in_row // self._tile) * shares
@@ -92,18 +95,24 @@ class RotaryLauncher:
         return q_out, k_out
 
 
-def _make_readable(frame: Frame, q: Any, k: Any, cos: Tensor, sin: Tensor) -> tuple[Any, Any, Tensor, Tensor, Walk]:
-    """The operands, with a dense copy in place of each that the kernel cannot read, and their walk."""
-    q, k = (x if x is None or _is_readable(x, frame.vector) else _copy(x) for x in (q, k))
+def _make_readable(
+    direction: DirectionLayout, q: Any, k: Any, cos: Tensor, sin: Tensor
+) -> tuple[Any, Any, Tensor, Tensor, LaunchArguments]:
+    """The operands, with a dense copy in place of each that the kernel cannot read, and their launch's arguments."""
+    q, k = (x if x is None or _is_readable(x, direction.vector) else _copy(x) for x in (q, k))
     alike = (cos.shape, cos.stride()) == (sin.shape, sin.stride())
-    if not (alike and _is_readable(cos, frame.table_vector) and _is_readable(sin, frame.table_vector)):
+    if not (alike and _is_readable(cos, direction.table_vector) and _is_readable(sin, direction.table_vector)):
         # A new axis counts from the first, so tables of two ranks must have it before they meet.
-        if frame.axis is not None:
-            cos, sin, frame = cos.unsqueeze(frame.axis), sin.unsqueeze(frame.axis), frame._replace(axis=None)
+        if direction.axis is not None:
+            cos, sin, direction = (
+                cos.unsqueeze(direction.axis),
+                sin.unsqueeze(direction.axis),
+                direction._replace(axis=None),
+            )
         cos, sin = map(_copy, torch.broadcast_tensors(cos, sin))
-    walk = plans.walk(frame, plans.geometry(q, k, cos, sin))
-    assert walk is not None
-    return q, k, cos, sin, walk
+    arguments = layouts.launch_arguments(direction, layouts.geometry(q, k, cos, sin))
+    assert arguments is not None
+    return q, k, cos, sin, arguments
 
 
 def _is_readable(x: Tensor, vector: int) -> bool:

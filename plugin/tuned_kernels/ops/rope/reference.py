@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tuned_kernels.ops.rope.formula import Formula, turned_columns
 from tuned_kernels.ops.rope.keys import Angles, Pairing, RotaryBackwardKey, RotaryForwardKey, Rotation
-from tuned_kernels.ops.rope.plans import Plan, Sizes
+from tuned_kernels.ops.rope.layouts import CallLayout, Sizes
 
 
 def rotate(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -17,24 +17,24 @@ def rotate(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tens
 
 
 def forward(
-    key: RotaryForwardKey, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, plan: Plan
+    key: RotaryForwardKey, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, layout: CallLayout
 ) -> tuple[Tensor | None, ...]:
     """What the forward's launcher returns."""
-    rotation, frame = key.rotation, plan.forward
+    rotation, direction = key.rotation, layout.forward
 
     def result(x: Tensor, dtype: torch.dtype, strides: Sizes) -> Tensor:
-        y = _turn(_formula(rotation, frame.axis), x, cos, sin, dtype)
+        y = _turn(_formula(rotation, direction.axis), x, cos, sin, dtype)
         return x.new_empty_strided(x.shape, strides, dtype=dtype).copy_(y)
 
-    sides = ((q, rotation.q_out, frame.q_strides), (k, rotation.k_out, frame.k_strides))
+    sides = ((q, rotation.q_out, direction.q_strides), (k, rotation.k_out, direction.k_strides))
     return tuple(None if x is None else result(x, getattr(torch, dtype), strides) for x, dtype, strides in sides)
 
 
 def backward(
-    key: RotaryBackwardKey, grad_q: Tensor | None, grad_k: Tensor | None, cos: Tensor, sin: Tensor, plan: Plan
+    key: RotaryBackwardKey, grad_q: Tensor | None, grad_k: Tensor | None, cos: Tensor, sin: Tensor, layout: CallLayout
 ) -> tuple[Tensor | None, ...]:
     """What the backward's launcher returns, in operators that autograd can follow."""
-    formula = _formula(key.rotation, plan.backward.axis)
+    formula = _formula(key.rotation, layout.backward.axis)
     return tuple(
         None if grad is None else _turn(formula, grad, cos, sin, getattr(torch, dtype), back=True)
         for grad, dtype in ((grad_q, key.rotation.q), (grad_k, key.rotation.k))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tuned_kernels.ops.rope import call, launch, plans, reference
+from tuned_kernels.ops.rope import call, launch, layouts, reference
 from tuned_kernels.ops.rope.formula import OP, Formula
 from tuned_kernels.ops.rope.keys import RotaryBackwardKey, RotaryConfig, RotaryForwardKey, Rotation
 from tuned_kernels.ops.rope.launch import RotaryKey
@@ -46,7 +46,7 @@ def _trial(key: RotaryKey, device: Device, tokens: int | None) -> Trial:
             for dtype, heads in zip(dtypes[:2], _HEADS, strict=True)
         )
         cos, sin = (random.normal(rotation.table, count, rotation.table_width) for _ in range(2))
-        return [q, k, cos, sin, plans.plan(Formula(), rotation, plans.geometry(q, k, cos, sin))]
+        return [q, k, cos, sin, layouts.of_call(Formula(), rotation, layouts.geometry(q, k, cos, sin))]
 
     checked = arguments(min(tokens, CHECKED_ELEMENTS // in_token + 1))
     return Trial([arguments(tokens), arguments(tokens)], lambda: checked)

@@ -18,7 +18,7 @@ Geometry = tuple[Any, ...]
 _NO_ROWS = ((0,) * LAYOUT_FIELDS,) * 3
 
 
-class Frame(NamedTuple):
+class DirectionLayout(NamedTuple):
     """All that one direction's layouts depend on, beside the geometry of its operands."""
 
     vector: int
@@ -28,8 +28,8 @@ class Frame(NamedTuple):
     k_strides: Sizes  # empty if there is no k
 
 
-class Walk(NamedTuple):
-    """How the kernel goes through its operands."""
+class LaunchArguments(NamedTuple):
+    """What a launch needs beside its operands: the kernel's scalars, the grid's factors and the results' forms."""
 
     scalars: tuple[Any, ...]  # its arguments after the pointers
     common_rows: int  # the greatest common divisor of the inputs' rows
@@ -38,10 +38,12 @@ class Walk(NamedTuple):
     k_out: tuple[Sizes, Sizes] | None
 
 
-class Plan(NamedTuple):
-    forward: Frame
-    backward: Frame  # a gradient is laid out like its input, so that the views before it need no copy
-    walk: Walk | None  # the forward's
+class CallLayout(NamedTuple):
+    """All that the host works out for one geometry of a call's operands."""
+
+    forward: DirectionLayout
+    backward: DirectionLayout  # a gradient is laid out like its input, so that the views before it need no copy
+    arguments: LaunchArguments | None  # the forward's
 
 
 def geometry(q: Tensor | None, k: Tensor | None, cos: Tensor, sin: Tensor) -> Geometry:
@@ -58,8 +60,8 @@ def vectors(rotation: Rotation) -> tuple[int, int]:
     return vector, math.gcd(vector, rotation.table_width)
 
 
-def plan(formula: Formula, rotation: Rotation, operands: Geometry) -> Plan | str:
-    """The plan of a checked call, or a fallback reason."""
+def of_call(formula: Formula, rotation: Rotation, operands: Geometry) -> CallLayout | str:
+    """The layout of a checked call, or a fallback reason."""
     q_shape, q_strides, k_shape, k_strides, cos_shape, _, sin_shape, _ = operands
     shapes = {"q": q_shape} if k_shape is None else {"q": q_shape, "k": k_shape}
     for name, shape in shapes.items():
@@ -74,29 +76,29 @@ def plan(formula: Formula, rotation: Rotation, operands: Geometry) -> Plan | str
     if sum(math.prod(shape[:-1]) for shape in shapes.values()) >= 2**31:
         return "the kernel takes fewer than 2**31 heads in all"
 
-    def frame(contiguous: bool) -> Frame:
+    def direction(contiguous: bool) -> DirectionLayout:
         q_out = _dense_strides(q_shape, q_strides, contiguous)
         k_out = () if k_shape is None else _dense_strides(k_shape, k_strides, contiguous)
-        return Frame(*vectors(rotation), formula.axis, q_out, k_out)
+        return DirectionLayout(*vectors(rotation), formula.axis, q_out, k_out)
 
-    forward = frame(formula.contiguous)
-    return Plan(forward, frame(False), walk(forward, operands))
+    forward = direction(formula.contiguous)
+    return CallLayout(forward, direction(False), launch_arguments(forward, operands))
 
 
 @functools.lru_cache(maxsize=1024)
-def walk(frame: Frame, operands: Geometry) -> Walk | None:
+def launch_arguments(direction: DirectionLayout, operands: Geometry) -> LaunchArguments | None:
     """None if the kernel cannot read an operand where it lies, or if cos and sin are not laid out alike."""
     q_shape, q_strides, k_shape, k_strides, *tables = operands
-    q = _NO_ROWS if q_shape is None else _layouts(frame, q_shape, q_strides, frame.q_strides, tables)
-    k = _NO_ROWS if k_shape is None else _layouts(frame, k_shape, k_strides, frame.k_strides, tables)
+    q = _NO_ROWS if q_shape is None else _layouts(direction, q_shape, q_strides, direction.q_strides, tables)
+    k = _NO_ROWS if k_shape is None else _layouts(direction, k_shape, k_strides, direction.k_strides, tables)
     if q is None or k is None:
         return None
     q_rows, k_rows = (0 if shape is None else math.prod(shape[:-1]) for shape in (q_shape, k_shape))
     common = math.gcd(q_rows, k_rows)
     scalars = (*q, *k, q_rows, k_rows, q_rows // common, k_rows // common)
-    q_out = None if q_shape is None else (tuple(q_shape), frame.q_strides)
-    k_out = None if k_shape is None else (tuple(k_shape), frame.k_strides)
-    return Walk(scalars, common, (q_rows + k_rows) // common, q_out, k_out)
+    q_out = None if q_shape is None else (tuple(q_shape), direction.q_strides)
+    k_out = None if k_shape is None else (tuple(k_shape), direction.k_strides)
+    return LaunchArguments(scalars, common, (q_rows + k_rows) // common, q_out, k_out)
 
 
 def fits(table: Sizes, shape: Sizes) -> bool:
@@ -130,12 +132,12 @@ def _table_strides(axis: int | None, table: Sizes, strides: Sizes, shape: Sizes)
 
 
 def _layouts(
-    frame: Frame, shape: Sizes, strides: Sizes, out_strides: Sizes, tables: Sequence[Sizes]
+    direction: DirectionLayout, shape: Sizes, strides: Sizes, out_strides: Sizes, tables: Sequence[Sizes]
 ) -> tuple[Layout, ...] | None:
     """Those of an input, its result and its angles, with the rows of all three in one order."""
     cos_shape, cos_strides, sin_shape, sin_strides = tables
-    table_strides = _table_strides(frame.axis, cos_shape, cos_strides, shape)
-    if table_strides != _table_strides(frame.axis, sin_shape, sin_strides, shape):
+    table_strides = _table_strides(direction.axis, cos_shape, cos_strides, shape)
+    if table_strides != _table_strides(direction.axis, sin_shape, sin_strides, shape):
         return None
     order = _memory_order(strides)
     # Rows that share their angles, as a token's heads do, come together. The angles then stay in the nearest cache.
@@ -147,5 +149,9 @@ def _layouts(
         axes = (*order, -1)
         return strided_layout(tuple(shape[axis] for axis in axes), tuple(steps[axis] for axis in axes), vector)
 
-    found = layout(strides, frame.vector), layout(out_strides, frame.vector), layout(table_strides, frame.table_vector)
+    found = (
+        layout(strides, direction.vector),
+        layout(out_strides, direction.vector),
+        layout(table_strides, direction.table_vector),
+    )
     return None if None in found else found

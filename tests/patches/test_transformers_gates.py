@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import tuned_kernels as tk
-from helpers import DEVICE, randn, tiny_qwen3
+from helpers import DEVICE, randn, route_small_calls, tiny_qwen3
 from processes import run_python
 
 OPS = ("rotary", "gated_activation")
@@ -325,3 +325,34 @@ def test_remote_code_is_swapped_whatever_its_names_and_is_stock_again_after_disa
     tk.disable()
     assert_alike(y, model(*arguments))
     assert kernel_calls() == (2, 1)
+
+
+def test_an_mlp_of_a_new_class_that_is_assigned_later_is_found_by_the_next_enable():
+    class LateMLP(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.both = torch.nn.Linear(32, 64)
+
+        def forward(self, x):
+            gate, up = self.both(x).split(32, -1)
+            return torch.nn.functional.silu(gate) * up
+
+    tk.enable(table="none", include=GATES)
+    model, ids = tiny_qwen3(), torch.ones(1, 3, dtype=torch.long, device=DEVICE)
+    model.model.layers[0].mlp = LateMLP().to(DEVICE)
+    stock = model(ids).logits
+    assert tk.report().calls["gated_activation"]["triton"] == 0
+    tk.enable()
+    torch.testing.assert_close(model(ids).logits, stock)
+    assert tk.report().calls["gated_activation"]["triton"] == 1
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("mixtral", EXPERTS)])
+def test_a_large_batch_after_a_warm_up_of_small_ones_needs_no_new_key(kind, sizes):
+    tk.enable(table="none", include=["*activation*", "transformers.models"])
+    route_small_calls(activation_elements=512)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | sizes)).to(DEVICE)
+    model(torch.ones(1, 2, dtype=torch.long, device=DEVICE)).logits.sum().backward()
+    tk.freeze()
+    model(torch.ones(1, 16, dtype=torch.long, device=DEVICE)).logits.sum().backward()
+    assert (tk.report().calls["gated_activation"], tk.report().misses) == ({"triton": 1, "torch": 1}, 0)

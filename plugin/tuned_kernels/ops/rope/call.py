@@ -51,7 +51,7 @@ def bind(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor
         if kernels and copies_tables:
             cos, sin = cos.clone(), sin.clone()
         layout = layout_for(geometry(q, k, cos, sin))
-        if type(layout) is str:
+        if isinstance(layout, str):
             return leave_to_torch(OP, layout)
         return turn(kernels, layout, q, k, cos, sin) if kernels else forward.runner(OP)(q, k, cos, sin, layout)
 

@@ -245,8 +245,8 @@ def test_a_freeze_with_no_memory_to_tune_in_keeps_the_defaults(few_candidates):
     torch.cuda.set_per_process_memory_fraction(
         (torch.cuda.memory_reserved() + 2**25) / torch.cuda.get_device_properties(0).total_memory
     )
+    ballast = []  # for the free parts of blocks that earlier tests have left reserved
     try:
-        ballast = []  # for the free parts of blocks that earlier tests have left reserved
         with contextlib.suppress(torch.OutOfMemoryError):
             while True:
                 ballast.append(torch.empty(2**24, dtype=torch.uint8, device="cuda"))
@@ -254,6 +254,8 @@ def test_a_freeze_with_no_memory_to_tune_in_keeps_the_defaults(few_candidates):
         tk.freeze()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+        ballast.clear()
+        torch.cuda.empty_cache()
     assert tk.report().frozen
     assert "keep their defaults: OutOfMemoryError" in tk.report().warnings[0]
     assert all(map(torch.equal, run(model, ids), expected))

@@ -21,8 +21,9 @@ from tuned_kernels.tuning.tuner import Slot
 OP = "cross_entropy"
 FIXED_DIMS = (1, 0)  # of the logits and the target
 _MOST_CLASSES = 2**30  # the kernels count columns in 32 bits
-# Below this many logits, PyTorch's few passes over them take less time than our launches from Python do.
-_FEWEST_LOGITS = 2**23
+# A step with fewer logits than this is usually bound by the host. Inside one, beside an H100, our launches from Python
+# cost the host 0.7 ms more than PyTorch's do, and the GPU time that they save is hidden.
+_FEWEST_LOGITS = 3 * 2**25
 
 
 def kernel_reason(place: torch.device, dtype: torch.dtype, classes: int) -> str | None:

@@ -13,7 +13,7 @@ from matplotlib.ticker import ScalarFormatter
 DOCS = Path(__file__).parents[2] / "docs"
 PEERS = ("PyTorch", "torch.compile", "Liger", "fla", "cuDNN")
 NAMES = {"rms": "RMSNorm", "layer": "LayerNorm", "l2": "L2Norm", "add": "add + RMSNorm", "gated": "gated RMSNorm"}
-STEP_VARIANTS = ("ours", "stock", "F.rms_norm", "Liger", "no norms")
+STEP_VARIANTS = ("ours", "ours, fused head", "stock", "torch.compile", "Liger")
 
 
 def load(name: str, suite: str | None = None) -> list[dict[str, Any]]:
@@ -96,30 +96,39 @@ def embedding(field: str, columns: tuple[str, ...]) -> str:
     return table(("table", "tokens", "ids", *columns), rows)
 
 
+def timed_steps(suite: str) -> list[dict[str, Any]]:
+    return [row for row in load("steps", suite) if "model" in row]
+
+
+def ms_and_gib(row: dict[str, Any], name: str) -> str:
+    return f"{row['ms'][name]:.1f}, {row['peak_bytes'][name] / 2**30:.1f}" if name in row["ms"] else ""
+
+
 def steps() -> str:
     rows = [
-        [
-            row["model"],
-            row["tokens"],
-            *(f"{row['ms'][name]:.1f}" if name in row["ms"] else "" for name in STEP_VARIANTS),
-        ]
-        for row in (*load("steps", "qwen3"), *load("steps", "fused"))
+        [row["model"], row["tokens"], *(ms_and_gib(row, name) for name in STEP_VARIANTS)]
+        for row in (*timed_steps("qwen3"), *timed_steps("fused"))
     ]
     return table(("model", "tokens", *STEP_VARIANTS), rows)
 
 
+def families() -> str:
+    (ms,) = (row["ms"] for row in load("steps", "qwen3") if "families" in row)
+    return table(ms, [[f"{each:.1f}" for each in ms.values()]])
+
+
 def megatron() -> str:
+    variants = ("ours", "stock", "stock with its fused loss")
     rows = [
         [
             "tied" if row["tied"] else "untied",
             row["tokens"],
-            *(f"{row['ms'][name]:.0f}" for name in ("ours", "stock")),
-            f"{row['ms']['stock'] / row['ms']['ours']:.2f}",
-            *(f"{row['peak_bytes'][name] / 2**30:.2f}" for name in ("ours", "stock")),
+            *(ms_and_gib(row, name) for name in variants),
+            *(f"{row['ms'][name] / row['ms']['ours']:.2f}" for name in variants[1:]),
         ]
-        for row in load("megatron_step", "step")
+        for row in sorted(load("megatron_step", "step"), key=lambda row: (row["tied"], row["tokens"]))
     ]
-    return table(("output layer", "tokens", "ours, ms", "stock, ms", "times as fast", "ours, GiB", "stock, GiB"), rows)
+    return table(("output layer", "tokens", *variants, "lead over stock", "lead over its fused loss"), rows)
 
 
 def retuning() -> str:
@@ -185,7 +194,7 @@ def plot_bandwidth() -> None:
 
 def plot_steps() -> None:
     figure, panel = plt.subplots(figsize=(6, 3.6), layout="constrained")
-    rows = load("steps", "qwen3")
+    rows = timed_steps("qwen3")
     for name in STEP_VARIANTS:
         panel.semilogx([row["tokens"] for row in rows], [row["ms"][name] for row in rows], ".-", base=2, label=name)
     panel.set(title="Qwen3-0.6B", xlabel="tokens", ylabel="ms for a step", ylim=(0, None))
@@ -200,6 +209,7 @@ def main() -> None:
     plot_retuning()
     tables = {
         "steps": steps(),
+        "families": families(),
         "megatron": megatron(),
         "retuning": retuning(),
         "tables": many_tables(),

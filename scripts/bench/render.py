@@ -100,13 +100,15 @@ def timed_steps(suite: str) -> list[dict[str, Any]]:
     return [row for row in load("steps", suite) if "model" in row]
 
 
-def ms_and_gib(row: dict[str, Any], name: str) -> str:
-    return f"{row['ms'][name]:.1f}, {row['peak_bytes'][name] / 2**30:.1f}" if name in row["ms"] else ""
+def cells(row: dict[str, Any], field: str, names: Iterable[str]) -> list[str]:
+    """Each variant's `ms`, or its `peak_bytes` in GiB."""
+    unit = 2**30 if field == "peak_bytes" else 1
+    return [f"{row[field][name] / unit:.1f}" if name in row[field] else "" for name in names]
 
 
-def steps() -> str:
+def steps(field: str) -> str:
     rows = [
-        [row["model"], row["tokens"], *(ms_and_gib(row, name) for name in STEP_VARIANTS)]
+        [row["model"], row["tokens"], *cells(row, field, STEP_VARIANTS)]
         for row in (*timed_steps("qwen3"), *timed_steps("fused"))
     ]
     return table(("model", "tokens", *STEP_VARIANTS), rows)
@@ -123,12 +125,12 @@ def megatron() -> str:
         [
             "tied" if row["tied"] else "untied",
             row["tokens"],
-            *(ms_and_gib(row, name) for name in variants),
-            *(f"{row['ms'][name] / row['ms']['ours']:.2f}" for name in variants[1:]),
+            *cells(row, "ms", variants),
+            *cells(row, "peak_bytes", variants[:2]),
         ]
         for row in sorted(load("megatron_step", "step"), key=lambda row: (row["tied"], row["tokens"]))
     ]
-    return table(("output layer", "tokens", *variants, "lead over stock", "lead over its fused loss"), rows)
+    return table(("output layer", "tokens", *(f"{name}, ms" for name in variants), "ours, GiB", "stock, GiB"), rows)
 
 
 def retuning() -> str:
@@ -208,7 +210,8 @@ def main() -> None:
     plot_steps()
     plot_retuning()
     tables = {
-        "steps": steps(),
+        "steps": steps("ms"),
+        "step memory": steps("peak_bytes"),
         "families": families(),
         "megatron": megatron(),
         "retuning": retuning(),

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,7 +51,6 @@ class State:
         self.freeze: Freeze | None = None  # the latest
         self.edits: defaultdict[str, Edits] = defaultdict(Edits)  # by patch
         self.checksums: weakref.WeakSet[Any] = weakref.WeakSet()  # of the warm-up's forwards that await their backward
-        self.probes: Counter[str] = Counter()  # how often each patch has had the recogniser run the stock code
         self.on_change: set[Callable[[], None]] = set()  # each call site that has bound a call adds its `forget`
 
     @property

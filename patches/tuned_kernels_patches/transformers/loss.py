@@ -46,7 +46,8 @@ def _swap(is_in_force: Callable[[Any], bool], stock: Any) -> Callable[..., Any]:
 
     def on_kernel(logits: Any, formula: Formula, target: Tensor | str) -> Any:
         reason = target if isinstance(target, str) else None
-        if not is_stock(stock.__globals__["fixed_cross_entropy"]) or not _is_stock_functional():
+        # Liger's cross-entropy, for one, takes the place of PyTorch's.
+        if not is_stock(stock.__globals__["fixed_cross_entropy"]) or fallback.replacement_reason(F.cross_entropy):
             reason = "a function that the stock loss calls has been replaced"
         if reason:
             return fallback.decline("cross_entropy", reason)
@@ -110,8 +111,3 @@ def _is_stock(function: Any) -> bool:
     if code is None or function.__globals__.get("__name__") != _HOME:
         return False
     return " ".join(inspect.signature(function).parameters) == _PARAMETERS.get(code.co_name)
-
-
-def _is_stock_functional() -> bool:
-    """Liger's cross-entropy, for one, takes the place of PyTorch's."""
-    return getattr(F.cross_entropy, "__globals__", None) is vars(F)

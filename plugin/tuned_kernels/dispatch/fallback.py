@@ -11,6 +11,9 @@ from tuned_kernels.state import current
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 EMPTY = "the batch is empty"
 NESTED = "an argument is nested or sparse"
+DTENSOR = "an argument is a DTensor"
+UNALIGNED = "the bits of a row that starts unaligned would depend on its place in the batch"
+CHANGED = "a saved tensor came back with another dtype, device or shape"
 SMALL = "the call is too small to pay for a launch (route: auto)"
 # Inductor fuses a formula with its neighbours. On an H100 our norms as opaque operators in its graph are no quicker.
 COMPILED = "torch.compile fuses the plain formula (counted once for each trace)"
@@ -50,9 +53,10 @@ def support_reason(place: torch.device, *dtypes: torch.dtype | None) -> str | No
     return next((f"{dtype_name(dtype)} has no kernel" for dtype in dtypes if dtype and dtype not in FLOATS), None)
 
 
-def replacement_reason(functional: Any, operator: Any) -> str | None:
-    """A stock layer calls a function of `torch.nn.functional`, and that an operator. A script may replace either."""
-    if getattr(functional, "__globals__", None) is vars(torch.nn.functional) and torch_internals.is_operator(operator):
+def replacement_reason(functional: Any, *operators: Any) -> str | None:
+    """A stock layer calls a function of `torch.nn.functional`, and that its operators. A script may replace any."""
+    is_stock = getattr(functional, "__globals__", None) is vars(torch.nn.functional)
+    if is_stock and all(map(torch_internals.is_operator, operators)):
         return None
     return "the function of PyTorch's that the stock layer calls has been replaced"
 

@@ -123,5 +123,5 @@ class BoundBackward:
                 (tensor.dtype, tensor.device) != (dtype, self._slot.device.place)
                 or (width is not None and tensor.shape[-1:] != (width,))
             ):
-                return "a saved tensor came back with another dtype, device or shape"
+                return fallback.CHANGED
         return None

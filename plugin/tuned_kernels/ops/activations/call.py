@@ -78,7 +78,7 @@ def compute(formula: Formula, gate: Any, up: Any = None) -> Any:
 def _on_shards(formula: Formula, gate: Any, up: Any = None) -> Any:
     """Ranks must not differ in whether they communicate, so a shard is never handed back to the caller."""
     if not _runs_on_shards(gate, up):
-        return leave_to_torch(OP, "an argument is a DTensor")
+        return leave_to_torch(OP, fallback.DTENSOR)
     if up is None:
         first, second = gate.chunk(2, -1)
         gate, up = (first, second) if formula.packing == "gate_first" else (second, first)

@@ -14,8 +14,6 @@ from tuned_kernels.ops.bags.groups import Group
 from tuned_kernels.runtime import torch_internals
 from tuned_kernels.runtime.modes import saved_tensor_hooks
 
-_CHANGED = "a saved tensor came back with another dtype, device or shape"
-
 
 def pool(group: Group, tables: Sequence[Tensor], batches: Sequence[Bags]) -> tuple[list[Tensor], Listing]:
     if group.forward is None:
@@ -79,7 +77,7 @@ class TunedBags(torch.autograd.Function):
         if weights is not None and (ctx.listing or torch.is_grad_enabled()):  # after a hook, or for a double backward
             listing = listing._replace(scales=weights.to(listing.keys.device, torch.float32).contiguous())
         dotted = None if table is None or grads[0] is None else Dotted(table, grads[0])
-        reason = None if dotted is None or fits(dotted.table, listing.spans[0], dotted.grad) else _CHANGED
+        reason = None if dotted is None or fits(dotted.table, listing.spans[0], dotted.grad) else fallback.CHANGED
         wanted = [grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad[3:], strict=True)]
         table_grads, _, dots = sum_gradients(ctx.group, reason, listing, wanted, None, dotted)
         return None, None, dots, *table_grads

@@ -46,7 +46,7 @@ def bind(
         return reason
     state, where = current(), device.describe(logits.device)
     if state.routing.batch_invariant and classes * dtype.itemsize % VECTOR_BYTES:
-        return "the bits of a row that starts unaligned would depend on its place in the batch"
+        return fallback.UNALIGNED
 
     rows = describe(formula, dtype, classes)
     forward = state.tuner.slot(LossForwardKey(rows), where)

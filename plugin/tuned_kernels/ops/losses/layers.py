@@ -13,15 +13,12 @@ from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, CallSite
 from tuned_kernels.ops.losses import call
 from tuned_kernels.ops.losses.formula import Formula
-from tuned_kernels.runtime import torch_internals
 
 Forward = Callable[..., Any]
 
 WEIGHTED = "the loss has class weights"
 SOFT = "the target holds probabilities, not labels"
 SCATTERED = "a token's classes are not adjacent in memory"
-# `F.cross_entropy` calls no public operator that a script could replace, so any genuine one stands in for it.
-_AN_OPERATOR = torch_internals.operator("log_softmax")
 
 
 def cross_entropy_forward(stock: Forward, patch: str | None = None) -> Forward:
@@ -44,7 +41,7 @@ def cross_entropy_forward(stock: Forward, patch: str | None = None) -> Forward:
 
 def _bind(patch: str | None, constants: Any, logits: Tensor, target: Tensor) -> Bound | str:
     ignore_index, reduction, label_smoothing, functional = constants
-    if reason := fallback.replacement_reason(functional, _AN_OPERATOR):
+    if reason := fallback.replacement_reason(functional):  # it calls no public operator
         return reason
     if target is None or ignore_index is None:
         return "target or ignore_index is None"

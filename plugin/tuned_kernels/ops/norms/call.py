@@ -56,7 +56,7 @@ def bind(
         return f"kernels take 1 to {_WIDEST} columns, in up to {_MOST_GROUPS} groups"
     state, where = current(), device.describe(x.device)
     if state.routing.batch_invariant and wants_edges(norm):
-        return "the bits of a row that starts unaligned would depend on its place in the batch"
+        return fallback.UNALIGNED
 
     op, eps, shape = formula.op, float(formula.eps), (norm.width,)
     forward, backward = state.tuner.slot(NormForwardKey(norm), where), None
@@ -151,7 +151,7 @@ def _order_in_memory(x: Tensor) -> list[int] | None:
 def _on_shards(formula: Formula, x: Any, weight: Any = None, bias: Any = None, other: Any = None) -> Any:
     """Ranks must not differ in whether they communicate, so a shard is never handed back to the caller."""
     if not dtensor.runs_locally((x, other), (weight, bias)):
-        return leave_to_torch(formula.op, "an argument is a DTensor")
+        return leave_to_torch(formula.op, fallback.DTENSOR)
     return dtensor.on_shards(lambda x, other, w, b: compute(formula, x, w, b, other), (x, other), (weight, bias))
 
 

@@ -92,7 +92,7 @@ def _on_shards(formula: Formula, q: Any, k: Any, cos: Any, sin: Any) -> Any:
     """Ranks must not differ in whether they communicate, so a shard is never handed back to the caller."""
     inputs = [q] if k is None else [q, k]
     if not all(_is_sharded_to_match(formula.axis, x, table) for x in inputs for table in (cos, sin)):
-        return leave_to_torch(OP, "an argument is a DTensor")
+        return leave_to_torch(OP, fallback.DTENSOR)
     cos, sin = cos.to_local(), sin.to_local()
 
     def turn(x: Any, dtype: torch.dtype | None) -> Any:

@@ -1,6 +1,8 @@
 """A real GPTModel under Megatron's DDP, optimizer and pipeline schedule, for the ranks of a test to train."""
 
 import functools
+import importlib
+import traceback
 import warnings
 import zlib
 from dataclasses import dataclass, field
@@ -32,6 +34,23 @@ def enter(join):
 
         on_cpu.stand_in_for_cuda()
     join("nccl" if torch.cuda.is_available() else "gloo")
+
+
+def run_cases(rank, join, module):
+    """Call each of a test module's CASES with the plugin on, and give the traceback of each that fails."""
+    cases = importlib.import_module(module).CASES
+    enter(join)
+    import tuned_kernels as tk
+
+    failures = {}
+    for name, function in cases.items():
+        tk.enable(warmup_steps=100)
+        try:
+            function(tk)
+        except Exception:
+            failures[name] = traceback.format_exc()
+        tk.disable()
+    return failures
 
 
 def make_config(job):

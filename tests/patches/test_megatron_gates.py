@@ -29,21 +29,6 @@ def case(function):
     return function
 
 
-def run_cases(rank, join):
-    megatron_gpt.enter(join)
-    import tuned_kernels as tk
-
-    failures = {}
-    for name, function in CASES.items():
-        tk.enable(warmup_steps=100)
-        try:
-            function(tk)
-        except Exception:
-            failures[name] = traceback.format_exc()
-        tk.disable()
-    return failures
-
-
 def check_rotary(tk, t, freqs, kernel=True, **options):
     """The patched function against the stock one in float64, and in the dtype and the layout of the stock result."""
     from megatron.core.models.common.embeddings import rope_utils
@@ -247,7 +232,7 @@ def megatrons_own_kernels_keep_only_what_ours_do_not_do(tk):
 @pytest.fixture(scope="module")
 def failures():
     """Megatron's stand-ins for CUDA change torch, so the cases run in a process of their own."""
-    return run_ranks(run_cases, 1)[0]
+    return run_ranks(megatron_gpt.run_cases, 1, __name__)[0]
 
 
 @pytest.mark.parametrize("name", CASES)

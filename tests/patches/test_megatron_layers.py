@@ -4,7 +4,6 @@ import copy
 import importlib
 import shutil
 import sys
-import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -24,21 +23,6 @@ CASES = {}
 def case(function):
     CASES[function.__name__] = function
     return function
-
-
-def run_cases(rank, join):
-    megatron_gpt.enter(join)
-    import tuned_kernels as tk
-
-    failures = {}
-    for name, function in CASES.items():
-        tk.enable(warmup_steps=100)
-        try:
-            function(tk)
-        except Exception:
-            failures[name] = traceback.format_exc()
-        tk.disable()
-    return failures
 
 
 def make_norm(**config):
@@ -257,7 +241,7 @@ def every_seam_is_found_and_transformer_engine_is_reported(tk):
 
 @pytest.fixture(scope="module")
 def failures():
-    return run_ranks(run_cases, 1)[0]
+    return run_ranks(megatron_gpt.run_cases, 1, __name__)[0]
 
 
 @pytest.mark.parametrize("name", CASES)

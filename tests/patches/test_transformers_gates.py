@@ -2,18 +2,17 @@
 
 import importlib.util
 import pickle
-import textwrap
 from types import MethodType
 
 import pytest
 import torch
-import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import tuned_kernels as tk
 from helpers import DEVICE, randn, route_small_calls, tiny_qwen3
 from processes import run_python
+from remote_code import remote_model
 
 OPS = ("rotary", "gated_activation")
 GATES = ["*rotary*", "*activation*", "transformers.models"]
@@ -309,16 +308,9 @@ REMOTE_CODE = """
 def test_remote_code_is_swapped_whatever_its_names_and_is_stock_again_after_disable(
     enabled_first, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder = tmp_path / f"gates{enabled_first}"
-    folder.mkdir()
-    (folder / "novel.py").write_text(textwrap.dedent(REMOTE_CODE))
-    classes = '{"AutoConfig": "novel.NovelConfig", "AutoModel": "novel.NovelModel"}'
-    (folder / "config.json").write_text(f'{{"model_type": "novel", "auto_map": {classes}}}')
     if enabled_first:
         tk.enable()
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    model = AutoModel.from_config(config, trust_remote_code=True).to(DEVICE)
+    model = remote_model(REMOTE_CODE, tmp_path / f"gates{enabled_first}", monkeypatch)
     arguments = randn(1, 2, 3, 8), randn(1, 3, 4, grad=False), randn(1, 3, 4, grad=False)
     tk.enable()
     y = model(*arguments)

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import pickle
-import textwrap
 from types import MethodType
 
 import pytest
@@ -13,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM,
 
 import tuned_kernels as tk
 from helpers import DEVICE, tiny_qwen3
+from remote_code import remote_model
 
 DECODER = {
     "hidden_size": 32,
@@ -260,16 +260,9 @@ REMOTE_CODE = """
 
 @pytest.mark.parametrize("enabled_first", [False, True])
 def test_remote_code_is_swapped_whatever_its_names(enabled_first, tmp_path, monkeypatch, ids):
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder = tmp_path / f"novel{enabled_first}"
-    folder.mkdir()
-    (folder / "novel.py").write_text(textwrap.dedent(REMOTE_CODE))
-    classes = '{"AutoConfig": "novel.NovelConfig", "AutoModel": "novel.NovelModel"}'
-    (folder / "config.json").write_text(f'{{"model_type": "novel", "auto_map": {classes}}}')
     if enabled_first:
         tk.enable()
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    model = transformers.AutoModel.from_config(config, trust_remote_code=True).to(DEVICE)
+    model = remote_model(REMOTE_CODE, tmp_path / f"novel{enabled_first}", monkeypatch)
     tk.enable()
     y = model(ids)
     tk.disable()

@@ -1,142 +1,179 @@
 """Whole training steps, the variants taking turns in one process, since the host's speed drifts.
 
-qwen3     step time and peak memory beside stock, all of Liger, and torch.compile; and what each family adds
-fused     BERT and GPT-2, whose stock norms are already fused
-host      the host's time for one layer
-lengths   a thousand steps, each with a new token count
+Each job in `jobs.py` is a suite: step time and peak memory beside stock, all of Liger, torch.compile and a floor, and a
+profile of our largest step. The other suites:
+
+families    Qwen3's step at 512 tokens, with each family left out in turn
+trainer     Qwen3's step in the real `Trainer`, with only the switch
+generation  the time for a token, at a batch of one
+host        the host's time for one layer
+lengths     a thousand steps, each with a new token count
 """
 
 import argparse
-import copy
 import functools
 import gc
 import logging
 import random
 import resource
+import statistics
+import tempfile
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 import triton
-from transformers.models.qwen3 import modeling_qwen3
 
 import models
 import tuned_kernels
 import turns
-from timing import Results, check
+import variants
+from jobs import JOBS, Batch, Job, adamw, text
+from timing import Results
+from variants import Variant
 
 Rows = Iterator[dict[str, Any]]
-Step = Callable[[torch.Tensor], torch.Tensor]
 
-_FUSED_HEAD = "transformers.loss.model"  # the patch that `fuse_head: always` adds
-_FAMILIES = {"norms": "*Norm", "loss": "*loss*", "rotary": "*rotary*", "activations": "*activation*"}
+_KINDS = {
+    "attention": ("flash", "sdpa", "fmha", "cudnn"),
+    "matrix products": ("nvjet", "gemm", "cutlass", "cublas"),
+    "optimizer": ("multi_tensor",),
+}
 
 
-def restart(route: str = "auto", fuse_head: str = "auto") -> None:
+def restart(**settings: str) -> None:
     """Begin a new warm-up."""
     tuned_kernels.disable()
-    tuned_kernels.enable(table="none", strict=True, route=route, fuse_head=fuse_head)
+    tuned_kernels.enable(**{"table": "none", "strict": True, "route": "auto", "fuse_head": "auto"} | settings)
 
 
-def trainer(model: Any, optimizer: torch.optim.Optimizer | None = None) -> Step:
-    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-
-    def step(ids: torch.Tensor) -> torch.Tensor:
-        loss = model(ids, labels=ids).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-def draw(tokens: int, longest: int) -> torch.Tensor:
-    length = min(tokens, longest)
-    return torch.randint(30000, (tokens // length, length), device="cuda")
-
-
-def first_steps(step: Step, ids: torch.Tensor) -> float:
+def first_steps(step: Callable[[Batch], torch.Tensor], batch: Batch) -> float:
     """The seconds of four steps, which with the plugin on include the freeze."""
     began = time.perf_counter()
     for _ in range(4):
-        step(ids).item()
+        step(batch).item()
     return time.perf_counter() - began
 
 
-def take_turns(variants: dict[str, tuple[turns.Swaps, Step]], ids: torch.Tensor, seconds: float) -> dict[str, Any]:
-    """Each variant must give the first one's loss. The plugin is left as the first one has it."""
-    losses = {}
-    for name, (swaps, step) in variants.items():
-        turns.use(swaps)
-        check(f"the loss of {name}", loss := step(ids), losses.setdefault("first", loss.double()), 0.01)
-    row = turns.take({name: (swaps, functools.partial(step, ids)) for name, (swaps, step) in variants.items()}, seconds)
-    turns.use(next(iter(variants.values()))[0])
-    return row
+def take_turns(job: Job, chosen: dict[str, Variant], optimizer: Any, tokens: int, seconds: float) -> dict[str, Any]:
+    """Each variant but the floor must give the first one's loss."""
+    batch = job.draw(tokens)
+    runs = {
+        name: (swaps, functools.partial(job.stepper(model, optimizer), batch))
+        for name, (swaps, model) in chosen.items()
+    }
+    row = turns.take(runs, seconds)
+    losses = [loss for name, loss in row["results"].items() if name != "floor"]
+    if not all(abs(loss / losses[0] - 1) < 0.03 for loss in losses):  # some models have dropout
+        raise ArithmeticError(f"the variants' losses differ: {row['results']}")
+    return {"model": job.title, "tokens": tokens, **row}
 
 
-def _twin(model: Any) -> Any:
-    """Other layers around the same weights."""
-    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
-
-
-def _peers(model: Any, optimizer: torch.optim.Optimizer, stock: turns.Swaps) -> dict[str, tuple[turns.Swaps, Step]]:
-    turns.use(stock)
-    compiled = _twin(model)
-    for layer in compiled.model.layers:
-        layer.compile(dynamic=True)
-    compiled.loss_function = torch.compile(compiled.loss_function, dynamic=True)
-    peers = {"stock": (stock, trainer(model, optimizer)), "torch.compile": (stock, trainer(compiled, optimizer))}
-    if find_spec("liger_kernel"):
-        from liger_kernel.transformers import apply_liger_kernel_to_qwen3
-
-        names = dict(vars(modeling_qwen3))
-        apply_liger_kernel_to_qwen3(model=(liger := _twin(model)))
-        rotary = (modeling_qwen3, "apply_rotary_pos_emb", modeling_qwen3.apply_rotary_pos_emb)
-        vars(modeling_qwen3).update(names)
-        peers["Liger"] = ([*stock, rotary], trainer(liger, optimizer))
-    return peers
-
-
-def qwen3() -> Rows:
+def beside_peers(job: Job) -> Rows:
     tuned_kernels.disable()
-    model, ids = models.qwen3(), draw(2048, 2048)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-    step = trainer(model, optimizer)
-    step(ids)  # which starts CUDA's libraries
-    seconds = {"stock": first_steps(step, ids)}
+    model, batch = job.build(), job.draw(job.tokens[-1])  # torch.compile plans for the first size that it meets
+    optimizer = adamw(model)
+    step = job.stepper(model, optimizer)
+    step(batch)  # which starts CUDA's libraries
+    seconds = {"stock": first_steps(step, batch)}
     restart(fuse_head="always")
-    seconds["ours"], report = first_steps(step, ids), tuned_kernels.report()
-    ours = {"ours, fused head": (turns.patched(), step), "ours": (turns.patched(_FUSED_HEAD), step)}
-    without = {f"without {name}": (turns.patched(glob), step) for name, glob in _FAMILIES.items()}
-    peers = _peers(model, optimizer, turns.patched("*"))
-    for name in peers.keys() - seconds.keys():
-        turns.use(peers[name][0])
-        seconds[name] = first_steps(peers[name][1], ids)
+    seconds["ours"], report = first_steps(step, batch), tuned_kernels.report()
+    chosen = variants.of_ours(model) | {"torch.compile": variants.compiled(model)}
+    if job.is_gated_decoder:
+        chosen = variants.and_liger(chosen | {"floor": variants.floor(model)}, model)
+    else:
+        del chosen["ours, fused head"]
+    for name in sorted(chosen.keys() & {"torch.compile", "Liger"}):
+        turns.use(chosen[name].swaps)
+        seconds[name] = first_steps(job.stepper(chosen[name].model, optimizer), batch)
     yield {"first_steps_s": seconds, "freeze_s": report.freeze_s, "keys": report.tunings}
-    # A step that the host bounds is noisy, and needs longer.
-    for tokens, duration in ((512, 10), (2048, 10), (8192, 3), (16384, 3)):
-        yield {"model": "Qwen3-0.6B", "tokens": tokens, **take_turns(ours | peers, draw(tokens, 2048), duration)}
-    yield {"families": 512, **take_turns({"all": ours["ours, fused head"]} | without, draw(512, 2048), 15)}
+    for tokens in job.tokens:  # a step that the host bounds is noisy, and needs longer
+        yield take_turns(job, chosen, optimizer, tokens, 7 if tokens <= 2048 else 2)
+    yield {"profile": job.tokens[-1], "gpu_ms": profile(functools.partial(step, batch))}
     report = tuned_kernels.report()
-    yield {"misses": report.misses, "fallbacks": report.fallbacks}
+    yield {"misses": report.misses, "compiles": report.compiles_after_freeze, "fallbacks": report.fallbacks}
 
 
-def fused() -> Rows:
-    for name, make in (("BERT-base", models.bert), ("GPT-2", models.gpt2)):
+def profile(run: Callable[[], Any]) -> dict[str, float]:
+    """The GPU's milliseconds in all, and for the kinds of kernel that take the most."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        run().item()
+    ms: Counter[str] = Counter()
+    for event in profiler.key_averages():
+        name = event.key.replace("at::native::", "").replace("(anonymous namespace)::", "").removeprefix("void ")
+        kind = next((kind for kind, words in _KINDS.items() if any(word in name for word in words)), name[:120])
+        ms[kind] += event.device_time_total / 1000
+    return {"all": ms.total(), **dict(ms.most_common(14))}
+
+
+def families() -> Rows:
+    job = JOBS["qwen3"]
+    restart()
+    optimizer = adamw(model := job.build())
+    first_steps(job.stepper(model, optimizer), job.draw(512))
+    chosen = {"all": Variant(turns.patched(), model)} | variants.without_each_family(model)
+    yield take_turns(job, chosen, optimizer, 512, 15)
+
+
+class _Turns(transformers.TrainerCallback):
+    """After the freeze, stock and our steps alternate."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+        self.peak_bytes: dict[str, int] = {}
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._name = "stock" if state.global_step > 3 and state.global_step % 2 == 0 else "ours"
+        turns.use(turns.patched("*") if self._name == "stock" else turns.patched())
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        self._began = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        torch.cuda.synchronize()
+        self.seconds[self._name].append(time.perf_counter() - self._began)
+        self.peak_bytes[self._name] = torch.cuda.max_memory_allocated()
+
+
+def trainer() -> Rows:
+    restart()
+    steps, tokens, callback = 16, 16384, _Turns()
+    rows = [{"input_ids": ids, "labels": ids} for ids in text(tokens * steps)["input_ids"].cpu()]
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"per_device_train_batch_size": len(rows) // steps, "max_steps": steps, "save_strategy": "no"}
+        arguments = transformers.TrainingArguments(folder, **options, disable_tqdm=True)
+        transformers.Trainer(models.qwen3(), arguments, train_dataset=rows, callbacks=[callback]).train()
+    yield {
+        "tokens": tokens,
+        "ms": {name: statistics.median(each[-5:]) * 1000 for name, each in callback.seconds.items()},
+        "peak_bytes": callback.peak_bytes,
+        "fused_heads": tuned_kernels.report().calls["linear_cross_entropy"],
+    }
+
+
+def generation() -> Rows:
+    """No step is taken, so the plugin stays in its warm-up, as it does in a job that only infers."""
+    new_tokens, prompt = 8, torch.randint(30000, (1, 32), device="cuda")
+
+    def generate(model: Any) -> None:
+        model.generate(prompt, min_new_tokens=new_tokens, max_new_tokens=new_tokens, use_cache=True, pad_token_id=0)
+
+    for job in (JOBS["qwen3"], JOBS["gpt2"]):
         restart()
-        step = trainer(make())
-        first_steps(step, draw(512, 512))
-        variants = {"ours": (turns.patched(), step), "stock": (turns.patched("*"), step)}
-        for tokens in (512, 32768):
-            yield {
-                "model": name,
-                "tokens": tokens,
-                **take_turns(variants, draw(tokens, 512), 8 if tokens == 512 else 1),
-            }
+        chosen = variants.of_ours(job.build().eval())
+        del chosen["ours, fused head"]
+        row = turns.take(
+            {name: (swaps, functools.partial(generate, model)) for name, (swaps, model) in chosen.items()}, 8
+        )
+        yield {
+            "model": job.title,
+            "ms": {name: ms / new_tokens for name, ms in row["ms"].items()},
+            "error": row["error"],
+        }
 
 
 def host() -> Rows:
@@ -153,34 +190,40 @@ def host() -> Rows:
         restart(route)
         chain()
         tuned_kernels.freeze()
-        ours = turns.patched()
-        row = turns.take({"ours": (ours, chain), "stock": (turns.patched("*"), chain)}, 3)
-        turns.use(ours)
+        row = turns.take({"ours": (turns.patched(), chain), "stock": (turns.patched("*"), chain)}, 3)
         us = {name: each * 1000 / depth for name, each in row["ms"].items()}
         yield {"route": route, "us": us, "error": row["error"]}
 
 
 def lengths() -> Rows:
     """The stock run comes first, and fills the caches that PyTorch and cuBLAS keep for each shape."""
+
+    def train(tokens: int) -> torch.Tensor:
+        ids = torch.randint(30000, (1, tokens), device="cuda")
+        return step({"input_ids": ids, "labels": ids})
+
     restart()
-    step = trainer(models.qwen3(layers=1))
-    first_steps(step, draw(16, 16))
+    step = JOBS["qwen3"].stepper(model := models.qwen3(layers=1), adamw(model))
+    first_steps(step, text(16))
     compiles, previous, growth = [], triton.knobs.compilation.listener, {}
     triton.knobs.compilation.listener = lambda **details: compiles.append(details)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds and keeps a plan for each new length
     for name, swaps in (("stock", turns.patched("*")), ("ours", turns.patched())):
         turns.use(swaps)
-        step(draw(6500, 6500))
-        before = _resident_bytes()
-        for tokens in random.Random(0).sample(range(1, 6500), 1000):
-            step(draw(tokens, tokens))
-        growth[name] = _resident_bytes() - before
+        train(9000)
+        before = _resident_bytes(), torch.cuda.memory_allocated()
+        for tokens in random.Random(0).sample(range(1, 9000), 1000):
+            train(tokens)
+        growth[name] = {"host": _resident_bytes() - before[0], "device": torch.cuda.memory_allocated() - before[1]}
+    torch.backends.cuda.enable_cudnn_sdp(True)
     triton.knobs.compilation.listener = previous
     report = tuned_kernels.report()
-    counts = {"compiles": len(compiles), "tunings": report.tunings_after_freeze, "misses": report.misses}
     yield {
-        **counts,
+        "compiles": len(compiles),
+        "tunings": report.tunings_after_freeze,
+        "misses": report.misses,
         "calls": {op: each for op, each in report.calls.items() if each["triton"]},
-        "host_growth_bytes": growth,
+        "growth_bytes": growth,
     }
 
 
@@ -189,7 +232,8 @@ def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-SUITES = {suite.__name__: suite for suite in (qwen3, host, fused, lengths)}
+SUITES: dict[str, Callable[[], Rows]] = {name: functools.partial(beside_peers, job) for name, job in JOBS.items()}
+SUITES |= {suite.__name__: suite for suite in (families, trainer, generation, host, lengths)}
 
 
 def main() -> None:
@@ -202,6 +246,7 @@ def main() -> None:
     for name in options.suites:
         for row in SUITES[name]():
             results.add(suite=name, **row)
+        torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
 

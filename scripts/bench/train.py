@@ -19,6 +19,7 @@ STEPS = 50
 
 
 def main() -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
     compiled = []
     triton.knobs.compilation.listener = lambda **details: compiled.append(details["src"].name)
     model = qwen3()

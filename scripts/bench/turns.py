@@ -15,13 +15,13 @@ from tuned_kernels.patching.places import INHERITED
 
 Swaps = list[tuple[Any, str, Any]]  # what a variant has in each attribute of a class, module or closure cell
 
-_FEWEST_ROUNDS = 8
+_FEWEST_ROUNDS = 5
 
 
-def patched(exclude: str = "") -> Swaps:
+def patched(*exclude: str) -> Swaps:
     """The plugin's patches as they are now, less those that match a glob. With "*" that is the stock code."""
     return [
-        (owner, name, stock if fnmatch.fnmatch(patch.name, exclude) else patch.replacement)
+        (owner, name, stock if any(fnmatch.fnmatch(patch.name, glob) for glob in exclude) else patch.replacement)
         for patch in session.patches.applied()
         for owner, name, stock in patch.changed
     ]
@@ -41,10 +41,11 @@ def take(runs: dict[str, tuple[Swaps, Callable[[], Any]]], seconds: float) -> di
 
     A time counts against the first run's in its round, which takes the drift out, and `error` is the standard error
     of that ratio. A run that is clearly apart from the first drops out, and leaves its time to the close ones.
+    `results` has what each returned, if that is a scalar. The code is left as the first run has it.
     """
     times: dict[str, list[float]] = {name: [] for name in runs}
     first, *others = runs
-    peaks = {}
+    peaks, results = {}, {}
     order, deadline = random.Random(0), float("inf")
     while len(times[first]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         for name in order.sample([first, *others], 1 + len(others)):
@@ -52,7 +53,7 @@ def take(runs: dict[str, tuple[Swaps, Callable[[], Any]]], seconds: float) -> di
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
             began = time.perf_counter()
-            runs[name][1]()
+            results[name] = runs[name][1]()
             torch.cuda.synchronize()
             times[name].append(time.perf_counter() - began)
             peaks[name] = torch.cuda.max_memory_allocated()
@@ -60,12 +61,14 @@ def take(runs: dict[str, tuple[Swaps, Callable[[], Any]]], seconds: float) -> di
         if len(times[first]) >= _FEWEST_ROUNDS:
             close = [name for name in others if not _is_settled(*_log_ratio(times[name], times[first]))]
             others = close or others
+    use(runs[first][0])
     ratios = {name: _log_ratio(each, times[first]) for name, each in times.items()}
     typical_ms = statistics.median(times[first][1:]) * 1000
     return {
         "ms": {name: typical_ms * math.exp(ratio) for name, (ratio, _) in ratios.items()},
         "error": {name: error for name, (_, error) in ratios.items() if name != first},
         "peak_bytes": peaks,
+        "results": {name: float(each) for name, each in results.items() if each is not None},
         "rounds": {name: len(each) - 1 for name, each in times.items()},
     }
 
@@ -79,4 +82,4 @@ def _log_ratio(times: list[float], base: list[float]) -> tuple[float, float]:
 
 
 def _is_settled(log_ratio: float, error: float) -> bool:
-    return error < 0.025 and abs(log_ratio) > 0.04 + 6 * error
+    return error < 0.025 and abs(log_ratio) > 0.04 + 5 * error

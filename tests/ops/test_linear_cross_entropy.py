@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from helpers import DEVICE, FLOATS, ON_GPU, kernel_names, randn, refuse_to_build
 from losses import check_head, counts, error, exact_loss, labels, limit_chunks, reasons, widened
 from tuned_kernels.ops import linear_cross_entropy
+from tuned_kernels.ops.losses.chunks import chunk_tokens
 
 EVERY_OPTION = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 3.0, "z_loss": 0.01}
 CLASSES, WIDTH = 37, 16
@@ -236,3 +237,10 @@ def test_logits_of_many_gib_take_two_at_a_time(reduction):
     last = widened(x[-8:])
     exact = exact_head(last, weight.double(), target[-8:], reduction="sum") / len(x)
     assert error(grad[-8:], torch.autograd.grad(exact, last)[0]) < 0.02
+
+
+@pytest.mark.parametrize(("width", "tokens"), [(1024, 4096), (2048, 4864), (4096, 3328)])
+def test_a_narrow_head_takes_smaller_chunks_than_its_limit_allows(width, tokens):
+    weight = torch.empty(151936, width, device="meta")
+    assert chunk_tokens(16384, weight, torch.bfloat16) == tokens
+    assert chunk_tokens(7000, weight, torch.bfloat16) == 7000

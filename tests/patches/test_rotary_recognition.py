@@ -250,3 +250,26 @@ def test_tables_that_the_stock_code_copies_may_be_edited_before_backward():
         gradients.append(torch.autograd.grad(turned[0].sum() + turned[1].sum(), (q, k)))
     torch.testing.assert_close(*gradients)
     assert tk.report().calls["rotary"]["triton"] == 1
+
+
+def attention_inputs(is_shared, dtype=torch.float32):
+    """Two weights, and their projections of one norm's output or of a tensor that needs no gradient."""
+    torch.manual_seed(0)
+    x, *weights = (randn(*shape).detach().to(dtype) for shape in ((2, 3, 5, WIDTH), (WIDTH, WIDTH), (WIDTH, WIDTH)))
+    x = torch.rms_norm(x.requires_grad_(is_shared), (WIDTH,), eps=1e-6)
+    tables = [randn(2, 5, WIDTH, grad=False).to(dtype) for _ in range(2)]
+    return weights, (*(x @ each.requires_grad_() for each in weights), *tables)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_the_results_share_a_node_only_where_stock_backwards_would_share_a_graph(is_shared, order):
+    (weights, given), (wide, exact) = (attention_inputs(is_shared, dtype) for dtype in (torch.float32, torch.float64))
+    results, exact = swapped(for_both(whole))(*given), for_both(whole)(*exact)
+    assert tk.report().calls["rotary"] == {"triton": 1, "torch": 0}
+    assert (results[0].grad_fn is results[1].grad_fn) == is_shared
+    for side in order:
+        assert weights[side].grad is None
+        for each in (results, exact):
+            each[side].square().sum().backward(retain_graph=is_shared)
+        assert_rounded(weights[side].grad, wide[side].grad)

@@ -71,7 +71,7 @@ class RotaryPattern:
     def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
         formula, sin_first = match.formula
         formula = formula._replace(q_dtype=match.dtypes[0], k_dtype=match.dtypes[-1], contiguous=not match.keeps_order)
-        rotate = call.bind(formula, *_in_order(sin_first, *operands.values()))
+        rotate = call.bind(formula, *_in_order(sin_first, *operands.values()), in_attention=True)
         if isinstance(rotate, str) or (len(operands) == 4 and not sin_first):
             return rotate
 

@@ -146,6 +146,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(at_end)
 
 
+def saves_tensors(node: Any) -> bool:
+    """Whether an autograd node is of a kind that keeps tensors for its backward."""
+    return any(name.startswith("_raw_saved_") for name in dir(node))
+
+
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 

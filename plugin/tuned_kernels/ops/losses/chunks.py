@@ -19,6 +19,7 @@ from tuned_kernels.tuning.trials import Run
 
 OP = "linear_cross_entropy"
 _CHUNK_BYTES = 2**31
+_LEAST_CHUNK_BYTES = 2**30
 # cuBLAS is seven times slower unless both the stride and the length of a row are whole vectors. So rows of logits are
 # padded, and the few classes after the last whole vector get small products of their own.
 _ROW_MULTIPLE, _CLASS_MULTIPLE = 64, 8
@@ -31,12 +32,14 @@ def chunk_tokens(tokens: int, weight: Tensor, dtype: torch.dtype) -> int:
     """It depends only on what all ranks share, since each chunk has a collective.
 
     Several chunks need an fp32 sum of the weight's gradient. They are smaller by what that takes beyond a 16-bit one,
-    but by no more than half, so that more tokens do not raise the peak.
+    but by no more than half, so that more tokens do not raise the peak. Each chunk reads and writes that sum, which is
+    cheap for a narrow weight, so its chunks shrink further: to twice the sum's size, but not under 1 GiB.
     """
     most, row_bytes = current().routing.limits.get("head chunk bytes", _CHUNK_BYTES), _padded(weight) * dtype.itemsize
     if tokens * row_bytes <= most:
         return max(tokens, 1)
     rows = (most - min(weight.numel() * max(4 - dtype.itemsize, 0), most // 2)) // row_bytes
+    rows = min(rows, max(8 * weight.shape[1] // dtype.itemsize, _LEAST_CHUNK_BYTES // row_bytes))
     return rows // _TILE_TOKENS * _TILE_TOKENS or max(rows, 1)
 
 

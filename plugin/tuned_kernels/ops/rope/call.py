@@ -20,9 +20,12 @@ _WIDEST = 2**20
 _MOST_LAYOUTS = 64  # that one bound call keeps; a step needs one for each token count
 
 
-def bind(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Bound | str:
+def bind(
+    formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, in_attention: bool = False
+) -> Bound | str:
     """The bound call takes these four operands, and returns the pair of results. The second is None if `k` is.
 
+    `in_attention` says that later calls get their inputs as this one did, so that its graph speaks for theirs.
     No call is too small for the kernel, since PyTorch needs five launches or more for each input.
     """
     check(formula, q, k, cos, sin)
@@ -37,12 +40,13 @@ def bind(formula: Formula, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor
     rotation, tuner, where = describe(formula, q, k, cos), current().tuner, device.describe(q.device)
     forward, kernels = tuner.slot(RotaryForwardKey(rotation), where), None
     needs = [torch.is_grad_enabled() and each.requires_grad for each in (q, k) if each is not None]
+    apart = needs == [True, True] and not (in_attention and k is not None and nodes.share_a_graph(q, k))
     if any(needs):
         grads = [(getattr(torch, dtype), rotation.width) for dtype in (rotation.q_out, rotation.k_out)]
         expected = [*grads, *[(cos.dtype, rotation.table_width)] * 2]
         backward = BoundBackward(OP, tuner.slot(RotaryBackwardKey(rotation), where), expected)
-        kernels = forward, backward, None if k is None else int(needs[0])
-    turn = nodes.with_a_node_each if needs == [True, True] else nodes.with_one_node
+        kernels = forward, backward, int(needs[0]) if apart or not all(needs) else None
+    turn = nodes.with_a_node_each if apart else nodes.with_one_node
     layout_for = functools.lru_cache(_MOST_LAYOUTS)(functools.partial(layouts.of_call, formula, rotation))
     # A model may keep tables that it made under `inference_mode`, and autograd cannot save those.
     copies_tables = cos.is_inference() or sin.is_inference()

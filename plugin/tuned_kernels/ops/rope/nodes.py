@@ -9,6 +9,9 @@ a node of its own, and the two share one launch:
 
 Autograd runs the newest ready node first. The handover leaves q's upstream gradient for the keys' node, which turns
 both and leaves q's for the first node. In any other order, or with one result unused, each node turns its own.
+
+Three nodes cost a step of small calls 3% more than one. In attention they buy nothing: q and k are projections of one
+tensor, so a backward from either frees a part of the other's graph in the stock code too. There a patch takes one node.
 """
 
 from dataclasses import dataclass
@@ -26,6 +29,8 @@ from tuned_kernels.tuning.tuner import Slot
 
 Kernels = tuple[Slot, BoundBackward, int | None]  # the two directions, and the result that the first node leaves alone
 
+_DEEPEST = 16  # operators between a projection's input and rotary: views, an adapter, a norm of the heads
+
 
 @dataclass(slots=True)
 class _Shared:
@@ -37,25 +42,37 @@ class _Shared:
     turned: tuple[Tensor, Tensor] | None = None  # that, and the gradient of q
 
 
-def with_one_node(kernels: Kernels, layout: CallLayout, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> Any:
-    """The results of a call in which one input needs a gradient."""
-    return _turn(kernels, _Shared(kernels[1], layout), q, k, cos, sin)
+def share_a_graph(q: Tensor, k: Tensor) -> bool:
+    """Whether both come, a few operators back, from a node whose saved tensors a backward from either would free."""
+    return any(map(torch_internals.saves_tensors, _nearest_nodes(q) & _nearest_nodes(k)))
+
+
+def _nearest_nodes(x: Tensor) -> set[Any]:
+    found: set[Any] = set()
+    nodes: set[Any] = {x.grad_fn}
+    for _ in range(_DEEPEST):
+        nodes -= {None, *found}
+        found |= nodes
+        nodes = {earlier for node in nodes for earlier, _ in node.next_functions}
+    return found
 
 
 def with_a_node_each(kernels: Kernels, layout: CallLayout, q: Tensor, k: Any, cos: Tensor, sin: Tensor) -> Any:
-    """The results of a call in which both do."""
+    """The results of a call in which both inputs need a gradient, and may get it from separate backwards."""
     shared = _Shared(kernels[1], layout)
-    q_out, k_out = _turn(kernels, shared, q, k.detach(), cos, sin)
+    q_out, k_out = with_one_node(kernels, layout, q, k.detach(), cos, sin, shared)
     k_out = _attach_keys(k_out, k, cos, sin, shared)
     return _hand_over(q_out, shared), k_out
 
 
 class TunedRotary(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, shared: _Shared, q: Tensor, k: Any, cos: Tensor, sin: Tensor) -> Any:
-        forward, _, constant = kernels
-        results = forward.runner(OP)(q, k, cos, sin, shared.layout)
-        ctx.shared = shared
+    def forward(
+        ctx: Any, kernels: Kernels, layout: CallLayout, q: Tensor, k: Any, cos: Tensor, sin: Tensor, shared: Any = None
+    ) -> Any:
+        forward, backward, constant = kernels
+        results = forward.runner(OP)(q, k, cos, sin, layout)
+        ctx.call = backward, layout, shared
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(cos, sin)
         if constant is not None:
@@ -64,14 +81,14 @@ class TunedRotary(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_q: Tensor | None, grad_k: Tensor | None) -> Any:
-        shared, turned = ctx.shared, None
-        if not is_dynamo_compiling():
+        (backward, layout, shared), turned = ctx.call, None
+        if shared and not is_dynamo_compiling():
             turned, shared.turned, shared.upstream = shared.turned, None, None
         if turned and turned[0] is grad_q:  # and not that of another thread's backward
             grad_q = turned[1]
         elif grad_q is not None or grad_k is not None:
-            grad_q, grad_k = shared.backward.run((grad_q, grad_k, *ctx.saved_tensors), shared.layout)
-        return None, None, grad_q, grad_k, None, None
+            grad_q, grad_k = backward.run((grad_q, grad_k, *ctx.saved_tensors), layout)
+        return None, None, grad_q, grad_k, None, None, None
 
 
 class TunedRotaryKeys(torch.autograd.Function):
@@ -109,4 +126,5 @@ class TunedRotaryHandover(torch.autograd.Function):
         return grad_q, None
 
 
-_turn, _attach_keys, _hand_over = map(torch_internals.bare_apply, (TunedRotary, TunedRotaryKeys, TunedRotaryHandover))
+with_one_node = torch_internals.bare_apply(TunedRotary)
+_attach_keys, _hand_over = map(torch_internals.bare_apply, (TunedRotaryKeys, TunedRotaryHandover))

@@ -67,7 +67,7 @@ def bind(
     kernel, kernels = _apply if backward else _infer, (op, forward, backward, eps)
     is_short = bias is None and other is None  # autograd takes time for each argument
 
-    limit = state.limit("norm elements", _FEWEST_ELEMENTS, where) if _has_fused_operator(formula, norm, x) else 0
+    limit = fewest_elements(x.device) if _has_fused_operator(formula, norm, x) else 0
     limit_of_heads = 2 * limit if norm.width <= _WIDEST_HEAD else 0
     fewest_tokens = state.limit("norm tokens", _FEWEST_TOKENS, where)
     calls, small, centered = state.journal.calls, (op, fallback.SMALL), norm.kind == "layer"
@@ -126,6 +126,11 @@ def patch_site(op: str, patch: str) -> CallSite:
         return bound if isinstance(bound, str) else in_place.allowing_edits(patch, bound, operands)
 
     return CallSite(op, bind_patch, takes_dtensors=True)
+
+
+def fewest_elements(place: torch.device) -> int:
+    """The size under which a call that PyTorch has a fused operator for stays with it."""
+    return current().limit("norm elements", _FEWEST_ELEMENTS, device.describe(place))
 
 
 def autocast_widens(op: str, x: Tensor) -> bool:

@@ -20,7 +20,7 @@ _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps  # torch's, for every dtype th
 
 
 def rms_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
-    call = CallSite("rms_norm", functools.partial(_bind, "rms", patch), takes_dtensors=True).call
+    call = CallSite("rms_norm", functools.partial(bind_functional, "rms", patch), takes_dtensors=True).call
 
     @functools.wraps(stock)
     def forward(self: Any, x: Tensor) -> Any:
@@ -32,7 +32,7 @@ def rms_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
 
 
 def layer_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
-    call = CallSite("layer_norm", functools.partial(_bind, "layer", patch), takes_dtensors=True).call
+    call = CallSite("layer_norm", functools.partial(bind_functional, "layer", patch), takes_dtensors=True).call
 
     @functools.wraps(stock)
     def forward(self: Any, input: Tensor) -> Any:
@@ -43,7 +43,8 @@ def layer_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
     return forward
 
 
-def _bind(kind: Kind, patch: str | None, constants: Any, x: Tensor, *parameters: Any) -> Bound | str:
+def bind_functional(kind: Kind, patch: str | None, constants: Any, x: Tensor, *parameters: Any) -> Bound | str:
+    """The constants are the normalised shape, eps, and the function and the operator that the stock code calls."""
     (shape, eps, *functions), op = constants, f"{kind}_norm"
     if reason := fallback.replacement_reason(*functions):
         return reason

@@ -44,6 +44,9 @@ class _Table:
 
 
 def table_entries(module: ModuleType, value: Any) -> list[tuple[_Table, str]]:
-    """A module may also list its functions in a dict, and callers look them up there."""
-    tables = [each for name, each in list(vars(module).items()) if type(each) is dict and not name.startswith("__")]
+    """A module or one of its classes may also list its functions in a dict, and callers look them up there."""
+    classes = [each for each in list(vars(module).values()) if issubclass(type(each), type)]
+    owners = [module, *(each for each in classes if vars(each).get("__module__") == module.__name__)]
+    names = [item for owner in owners for item in list(vars(owner).items())]
+    tables = [each for name, each in names if type(each) is dict and not name.startswith("__")]
     return [(_Table(each), key) for each in tables for key, item in each.items() if item is value and type(key) is str]

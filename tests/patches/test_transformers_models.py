@@ -38,14 +38,15 @@ MODELS = {
     "qwen3": (DECODER, {"rms_norm": 9, "embedding": 1} | ROTARY_AND_MLPS),
     "qwen3_next": (
         DECODER | DELTA_NET,
-        {"rms_norm": 7, "gated_rms_norm": 1, "l2_norm": 2, "embedding": 1, "rotary": 1, "gated_activation": 4},
+        {"rms_norm": 7, "gated_rms_norm": 1, "l2_norm": 2, "embedding": 1, "rotary": 1, "gated_activation": 4}
+        | {"experts": 2},
     ),
     "gemma2": (DECODER, {"rms_norm": 9, "embedding": 1} | ROTARY_AND_MLPS),
     "gemma3_text": (DECODER, {"rms_norm": 13, "embedding": 1} | ROTARY_AND_MLPS),
     "olmo2": (DECODER, {"rms_norm": 9, "embedding": 1} | ROTARY_AND_MLPS),
     "gpt_oss": (
         DECODER | {"num_local_experts": 2, "num_experts_per_tok": 2},
-        {"rms_norm": 5, "embedding": 1, "rotary": 2},
+        {"rms_norm": 5, "embedding": 1, "rotary": 2, "experts": 2},
     ),
     "mamba2": (MAMBA | {"chunk_size": 4}, {"rms_norm": 3, "gated_rms_norm": 2, "embedding": 1}),
     "t5": (

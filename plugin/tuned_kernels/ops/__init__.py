@@ -8,6 +8,7 @@ from tuned_kernels.ops.bags.op import embedding_bag
 from tuned_kernels.ops.bags.tuning import FAMILY as _BAGS
 from tuned_kernels.ops.embeddings.op import embedding, embedding_backward_
 from tuned_kernels.ops.embeddings.tuning import FAMILY as _EMBEDDINGS
+from tuned_kernels.ops.experts.tuning import FAMILY as _EXPERTS
 from tuned_kernels.ops.losses.op import cross_entropy, linear_cross_entropy
 from tuned_kernels.ops.losses.tuning import FAMILY as _LOSSES
 from tuned_kernels.ops.norms.op import add_layer_norm, add_rms_norm, gated_rms_norm, l2_norm, layer_norm, rms_norm
@@ -16,7 +17,7 @@ from tuned_kernels.ops.rope.op import rotary
 from tuned_kernels.ops.rope.tuning import FAMILY as _ROPE
 from tuned_kernels.tuning import families
 
-for _family in (_NORMS, _EMBEDDINGS, _BAGS, _LOSSES, _ROPE, _ACTIVATIONS):
+for _family in (_NORMS, _EMBEDDINGS, _BAGS, _LOSSES, _ROPE, _ACTIVATIONS, _EXPERTS):
     families.register(_family)
 
 __all__ = [

@@ -14,8 +14,9 @@ def _on_gpu(model_class: Any, config: Any, dtype: torch.dtype = torch.bfloat16) 
         return model_class(config).to(dtype).train()
 
 
-def _decoder(width: int, mlp_width: int, heads: int, key_heads: int, layers: int) -> dict[str, int]:
+def _decoder(width: int, mlp_width: int, heads: int, key_heads: int, layers: int) -> dict[str, float]:
     return {
+        "initializer_range": 0.005,  # or a floor, which has no norms, would overflow
         "hidden_size": width,
         "intermediate_size": mlp_width,
         "num_attention_heads": heads,

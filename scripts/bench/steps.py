@@ -73,6 +73,24 @@ def take_turns(job: Job, chosen: dict[str, Variant], optimizer: Any, tokens: int
     return {"model": job.title, "tokens": tokens, **row}
 
 
+def gradient_errors(job: Job, chosen: dict[str, Variant], batch: Batch) -> dict[str, float]:
+    """How far each variant's gradient of an early layer is from stock's. It has passed through nearly every kernel."""
+    gradients = {}
+    for name in chosen.keys() - {"floor", "norms and embedding only"}:
+        turns.use(chosen[name].swaps)
+        with torch.autocast("cuda", torch.bfloat16, job.autocast):
+            loss = chosen[name].model(**batch).loss
+        loss.backward()
+        trained = [each for each in chosen[name].model.parameters() if each.requires_grad]
+        gradients[name] = torch.cat([each.grad.flatten() for each in trained[1:3]]).double()
+        chosen[name].model.zero_grad()
+    stock = gradients.pop("stock")
+    errors = {name: ((each - stock).norm() / stock.norm()).item() for name, each in gradients.items()}
+    if not all(error < 0.2 for error in errors.values()):  # rounding may send a token to another expert
+        raise ArithmeticError(f"the gradients are far from stock's: {errors}")
+    return errors
+
+
 def beside_peers(job: Job) -> Rows:
     tuned_kernels.disable()
     model, batch = job.build(), job.draw(job.tokens[-1])  # torch.compile plans for the first size that it meets
@@ -91,11 +109,13 @@ def beside_peers(job: Job) -> Rows:
         turns.use(chosen[name].swaps)
         seconds[name] = first_steps(job.stepper(chosen[name].model, optimizer), batch)
     yield {"first_steps_s": seconds, "freeze_s": report.freeze_s, "keys": report.tunings}
+    if job.is_gated_decoder:  # the others have dropout
+        yield {"gradient_error": gradient_errors(job, chosen, batch)}
     for tokens in job.tokens:  # a step that the host bounds is noisy, and needs longer
         yield take_turns(job, chosen, optimizer, tokens, 7 if tokens <= 2048 else 2)
     yield {"profile": job.tokens[-1], "gpu_ms": profile(functools.partial(step, batch))}
     report = tuned_kernels.report()
-    yield {"misses": report.misses, "compiles": report.compiles_after_freeze, "fallbacks": report.fallbacks}
+    yield {"misses": report.misses, "fallbacks": report.fallbacks}
 
 
 def profile(run: Callable[[], Any]) -> dict[str, float]:

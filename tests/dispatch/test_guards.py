@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as tk
-from helpers import DEVICE, randn, route_small_calls
+from helpers import DEVICE, assert_rounded, randn, route_small_calls
 from tuned_kernels import session
 from tuned_kernels.dispatch.site import CallSite
 from tuned_kernels_patches.recognition import engine
@@ -224,7 +224,7 @@ def test_a_parametrized_weight_is_computed_as_often_in_a_recomputation():
 
 
 def test_an_eps_that_keeps_changing_leaves_few_bound_calls_behind_and_drops_none(bindings):
-    stock, swapped = layers((nn.LayerNorm, tk.nn.LayerNorm))
+    stock, swapped = layers((nn.RMSNorm, tk.nn.RMSNorm))
     for eps in (*range(1, 261), 1):
         stock.eps = swapped.eps = eps / 10
         assert_alike_twice(stock, copy.deepcopy(swapped), randn(3, WIDTH))
@@ -297,3 +297,29 @@ def test_a_swapped_forward_that_names_globals_of_its_own_module_can_be_scripted(
     for layer in (Gated(), torch.jit.script(Gated())):
         torch.testing.assert_close(layer(*arguments), expected)
     assert routes() == (0, 1)
+
+
+@pytest.mark.parametrize(("tokens", "on_triton"), [(LARGE // 2 - 1, 0), (LARGE // 2, 1)])
+def test_a_16_bit_input_among_fp32_weights_is_routed_under_half_the_size(tokens, on_triton):
+    x, weight = randn(tokens, WIDTH, dtype=torch.bfloat16), randn(WIDTH)
+    y = tk.ops.rms_norm(x, weight, eps=1e-6, out_dtype=torch.float32)
+    assert routes() == (1 - on_triton, on_triton)
+    assert y.dtype is torch.float32
+    assert_rounded(y.detach(), torch.rms_norm(x.double(), (WIDTH,), weight.double(), 1e-6).detach())
+
+
+def test_a_small_layer_norm_skips_the_guard_but_only_once_its_keys_are_met(monkeypatch):
+    tk.disable()
+    tk.enable(include=())
+    route_small_calls(**LIMITS)
+    layer, small = tk.nn.LayerNorm(WIDTH, device=DEVICE), randn(3, WIDTH)
+    with torch.no_grad():
+        assert torch.equal(layer(small), layer(small))
+    layer(small)
+    assert [each["key"]["kernel"] for each in tk.report().configs] == ["norm_forward", "norm_backward"]
+    tk.freeze()
+    assert torch.equal(layer(small), torch.layer_norm(small, (WIDTH,), layer.weight, layer.bias))
+    layer(randn(LARGE, WIDTH))
+    assert (routes(), tk.report().misses) == ((4, 1), 0)
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", lambda x, *_: 2 * x)
+    assert torch.equal(layer(small), 2 * small)

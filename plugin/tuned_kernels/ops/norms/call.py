@@ -67,7 +67,7 @@ def bind(
     kernel, kernels = _apply if backward else _infer, (op, forward, backward, eps)
     is_short = bias is None and other is None  # autograd takes time for each argument
 
-    limit = fewest_elements(x.device) if _has_fused_operator(formula, norm, x) else 0
+    limit, casts = routing_limit(formula, norm, x), norm.x != norm.y
     limit_of_heads = 2 * limit if norm.width <= _WIDEST_HEAD else 0
     fewest_tokens = state.limit("norm tokens", _FEWEST_TOKENS, where)
     calls, small, centered = state.journal.calls, (op, fallback.SMALL), norm.kind == "layer"
@@ -85,6 +85,7 @@ def bind(
         # A hook may hand a saved tensor back in another dtype, which the backward of PyTorch's fused norm refuses.
         if is_small and (not saved_tensor_hooks(False) or saved_tensor_hook_home() in (None, "torch.utils.checkpoint")):
             calls[small] += 1
+            x = x.float() if casts else x
             if is_fused and x.is_contiguous():
                 return _fused_rms_norm(x, shape, weight, eps)[0]
             return _layer_norm(x, shape, weight, bias, eps) if centered else _rms_norm(x, shape, weight, eps)
@@ -139,10 +140,17 @@ def autocast_widens(op: str, x: Tensor) -> bool:
     return torch.is_autocast_enabled(kind) and torch_internals.autocasts_to_fp32(op, kind)
 
 
-def _has_fused_operator(formula: Formula, norm: Norm, x: Tensor) -> bool:
+def routing_limit(formula: Formula, norm: Norm, x: Tensor) -> int:
+    """The size under which such a call goes to PyTorch's fused operator, or 0 if there is none for it.
+
+    That operator takes one dtype throughout. A 16-bit input among fp32 weights is cast for it, which halves the limit.
+    """
     plain = norm.kind != "l2" and norm.fusion == "none" and not norm.zero_centered and norm.groups == 1
-    one_dtype = all(dtype in (None, norm.x) for dtype in (norm.y, norm.weight, norm.bias))
-    return plain and one_dtype and (x.dtype is torch.float32 or not autocast_widens(formula.op, x))
+    if not plain or any(dtype not in (None, norm.y) for dtype in (norm.weight, norm.bias)):
+        return 0
+    if norm.y == "float32":
+        return fewest_elements(x.device) // (1 if norm.x == norm.y else 2)
+    return fewest_elements(x.device) if norm.x == norm.y and not autocast_widens(formula.op, x) else 0
 
 
 def _order_in_memory(x: Tensor) -> list[int] | None:

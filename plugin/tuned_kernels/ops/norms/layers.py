@@ -6,17 +6,24 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from tuned_kernels.dispatch import fallback, in_place
 from tuned_kernels.dispatch.site import Bound, CallSite
-from tuned_kernels.ops.norms.call import autocast_widens, bind
-from tuned_kernels.ops.norms.formula import Formula
+from tuned_kernels.ops.norms.call import autocast_widens, bind, routing_limit
+from tuned_kernels.ops.norms.formula import Formula, describe
 from tuned_kernels.ops.norms.keys import Kind
+from tuned_kernels.runtime import torch_internals
+from tuned_kernels.runtime.modes import function_modes
+from tuned_kernels.state import current
 
 Forward = Callable[..., Any]
 
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps  # torch's, for every dtype that is computed in fp32
+_SMALL = ("layer_norm", fallback.SMALL)
+_layer_norm = torch_internals.operator("layer_norm")
 
 
 def rms_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
@@ -32,26 +39,65 @@ def rms_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
 
 
 def layer_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
-    call = CallSite("layer_norm", functools.partial(bind_functional, "layer", patch), takes_dtensors=True).call
+    """Stock LayerNorm is fused already, so a small call gains nothing that could pay for a guard, and skips it."""
+    small = _SmallCalls(patch)
+    call, limits = CallSite("layer_norm", small.bind, takes_dtensors=True).call, small.limits
 
     @functools.wraps(stock)
     def forward(self: Any, input: Tensor) -> Any:
         shape, weight, bias, eps = self.normalized_shape, self.weight, self.bias, self.eps
+        if (
+            not is_dynamo_compiling()
+            and type(input) is Tensor
+            and type(weight) is Parameter
+            and type(shape) is tuple
+            and not function_modes()
+            and (limit := limits.get((shape, input.dtype, weight.dtype)))
+            and input.nbytes < limit
+            and (small.tuner.frozen or not is_grad_enabled())  # a training call in the warm-up must meet its keys
+            and F.layer_norm is small.functional
+            and torch.layer_norm is _layer_norm
+        ):
+            small.calls[_SMALL] += 1
+            return _layer_norm(input, shape, weight, bias, eps)
         y = call((shape, eps, F.layer_norm, torch.layer_norm), input, weight, bias)
         return F.layer_norm(input, shape, weight, bias, eps) if y is None else y
 
     return forward
 
 
+class _SmallCalls:
+    """The routing limits, in bytes, of the calls that a LayerNorm's site has bound, by shape and dtypes."""
+
+    def __init__(self, patch: str | None) -> None:
+        self._patch = patch
+        self.limits: dict[tuple[Any, ...], int] = {}
+
+    def bind(self, constants: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Bound | str:
+        bound = bind_functional("layer", self._patch, constants, x, weight, bias)
+        if not isinstance(bound, str) and weight is not None and type(x) is Tensor:
+            (shape, eps, self.functional, _), state = constants, current()
+            self.calls, self.tuner, formula = state.journal.calls, state.tuner, _formula("layer", eps, x)
+            limit = routing_limit(formula, describe(formula, x, weight, bias, None), x) * x.itemsize
+            key = shape, x.dtype, weight.dtype
+            self.limits[key] = min(self.limits.get(key, limit), limit)  # autocast may make such a call another's
+            state.on_change.add(self.limits.clear)
+        return bound
+
+
+def _formula(kind: Kind, eps: float | None, x: Tensor) -> Formula:
+    op, eps = f"{kind}_norm", _DEFAULT_RMS_EPS if eps is None and kind == "rms" else eps
+    return Formula(op, kind, eps, torch.float32 if autocast_widens(op, x) else None)  # type: ignore[arg-type]
+
+
 def bind_functional(kind: Kind, patch: str | None, constants: Any, x: Tensor, *parameters: Any) -> Bound | str:
     """The constants are the normalised shape, eps, and the function and the operator that the stock code calls."""
-    (shape, eps, *functions), op = constants, f"{kind}_norm"
+    shape, eps, *functions = constants
     if reason := fallback.replacement_reason(*functions):
         return reason
     if tuple(shape) != x.shape[-1:]:
         return "normalized_shape is not just the input's last dimension"
-    eps = _DEFAULT_RMS_EPS if eps is None and kind == "rms" else eps
-    formula = Formula(op, kind, eps, torch.float32 if autocast_widens(op, x) else None)
+    formula = _formula(kind, eps, x)
     bound, operands = bind(formula, x, *parameters), (x, *parameters)
     # PyTorch's fused operators save their operands as they are, unless they convert them. RMSNorm's copies strides too.
     dtypes = {formula.out_dtype or x.dtype, *(each.dtype for each in operands if each is not None)}

@@ -30,7 +30,7 @@ from tuned_kernels.tuning.foreign_choices import ForeignChoice, ForeignKernel
 from tuned_kernels.tuning.freeze import ranks
 from tuned_kernels.tuning.freeze.agreement import Agreement
 from tuned_kernels.tuning.freeze.exchange import Outcome, Post
-from tuned_kernels.tuning.freeze.waiting import Signals
+from tuned_kernels.tuning.signals import Signals
 from tuned_kernels.tuning.table import Entry
 from tuned_kernels.tuning.tuner import Tuner
 

@@ -9,7 +9,7 @@ from tuned_kernels.reporting.ranks import name_ranks
 from tuned_kernels.tuning.freeze import decision
 from tuned_kernels.tuning.freeze.exchange import Exchange, Outcome, Post
 from tuned_kernels.tuning.freeze.ranks import Membership
-from tuned_kernels.tuning.freeze.waiting import Signals
+from tuned_kernels.tuning.signals import Signals
 from tuned_kernels.tuning.table import Entry
 from tuned_kernels.tuning.tuner import Tuner
 

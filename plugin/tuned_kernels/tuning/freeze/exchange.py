@@ -16,7 +16,8 @@ import torch.distributed as dist
 from tuned_kernels.tuning import families
 from tuned_kernels.tuning.foreign_choices import ForeignChoice
 from tuned_kernels.tuning.freeze.ranks import Membership
-from tuned_kernels.tuning.freeze.waiting import Signals, within
+from tuned_kernels.tuning.freeze.waiting import within
+from tuned_kernels.tuning.signals import Signals
 from tuned_kernels.tuning.table import AnyConfig, AnyKey, Entry
 
 # A value over 8 MiB breaks a store's connection for good. This many keys stay under half of that.
@@ -34,6 +35,7 @@ class Post(msgspec.Struct, Generic[AnyKey, AnyConfig]):
     traits: dict[str, str] = {}  # what should be the same on every rank
     deterministic: bool = False
     timeout_s: float = 0  # the shortest of its groups'
+    traffic: list[int] = []  # for each choice, the bytes that its key has moved in the warm-up
 
 
 class Outcome(msgspec.Struct, Generic[AnyKey, AnyConfig]):

@@ -5,7 +5,7 @@ import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.compiler.errors import CompilationError
+from triton.runtime import cache
 from triton.runtime.errors import OutOfResources, PTXASError
 
 AUTOTUNER_RUN = "triton.runtime.autotuner:Autotuner.run"
@@ -77,6 +78,19 @@ def reset_outputs(autotuner: Any, args: Sequence[Any], kwargs: dict[str, Any], c
 
 def divisible_by(count: int) -> list[list[Any]]:
     return [["tt.divisibility", count]]
+
+
+def hash_library() -> None:
+    """Compute the hash of Triton's own files that is part of every cache key. Triton keeps it."""
+    cache.triton_key()
+
+
+def launcher_class() -> Callable[[Any, Any], Any] | None:
+    """Return what makes a kernel's launcher from its source and metadata, or None with no GPU or no C compiler."""
+    try:
+        return cast(Callable[[Any, Any], Any], triton.runtime.driver.active.launcher_cls)
+    except Exception:
+        return None
 
 
 def load(compiled: Any) -> None:

@@ -4,10 +4,8 @@ import contextlib
 import functools
 import hashlib
 import operator
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ import msgspec
 import torch
 import triton
 
-from tuned_kernels.runtime import build
+from tuned_kernels.runtime import build, compile_threads
 from tuned_kernels.runtime.build import Variant
 from tuned_kernels.runtime.device import Device
 from tuned_kernels.tuning.trials import Run, Trial
@@ -28,6 +26,14 @@ class Key(msgspec.Struct, frozen=True, tag_field="kernel"):
 
 class Config(msgspec.Struct, frozen=True, tag_field="family"):
     """Says how to run a key: tile sizes, warps and the like. A subclass's `tag` and fields are stored in tables."""
+
+
+def tensor_bytes(*values: Any) -> int:
+    """Return the size of the tensors among these values, and in their lists and tuples."""
+    return sum(
+        each.nbytes if isinstance(each, torch.Tensor) else tensor_bytes(*each) if isinstance(each, list | tuple) else 0
+        for each in values
+    )
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Tunable:
     reference: Callable[..., Any]
     # Scratch arguments for a key on a device, with this many tokens or, for None, enough to fill the device.
     trial: Callable[[Any, Device, int | None], Trial]
+    # Given the results of a `run` and then its arguments, about how many bytes it has read and written.
+    moved_bytes: Callable[..., int] = tensor_bytes
 
 
 @dataclass(frozen=True)
@@ -145,13 +153,10 @@ def uncompiled(wanted: Iterable[tuple[Key, Config, Device]]) -> list[tuple[Varia
     return [job for job in jobs if not build.is_compiled(*job)]
 
 
-def compile_together(wanted: Iterable[tuple[Key, Config, Device]], timeout_s: float | None = None) -> None:
-    """Compile in parallel what is missing. An error is left for `make_launcher` to meet again."""
-    missing = uncompiled(wanted)
-    if len(missing) > 1:
-        threads = min(len(os.sched_getaffinity(0)), 16)
-        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:  # there may be no thread to be had
-            try:
-                wait([pool.submit(build.compile_variant, *job) for job in missing], timeout_s)
-            finally:  # also when a signal's handler raises, or the exit would wait for every compile
-                pool.shutdown(cancel_futures=True)
+def compile_together(wanted: Iterable[tuple[Key, Config, Device]], stop: Callable[[], bool] = lambda: False) -> None:
+    """Compile in parallel what is missing, until `stop()`. An error is left for `make_launcher` to meet again."""
+    missing = []
+    for job in wanted:
+        with contextlib.suppress(Exception):  # one key's error must not count against the others
+            missing += uncompiled([job])
+    compile_threads.compile_all(list(dict.fromkeys(missing)), stop)

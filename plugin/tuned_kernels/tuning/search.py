@@ -1,9 +1,9 @@
-"""Tune one key."""
+"""Tune a key: compile its candidates, check them and time them."""
 
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -18,6 +18,17 @@ class NoCandidateError(RuntimeError):
     """No config of a key could be built and gave the reference's result."""
 
 
+def compile_ahead(keys: Sequence[Key], device: Device, deadline: float, interrupted: Callable[[], bool]) -> None:
+    """Compile the candidates of many keys together, in their order, since one key has too few to fill the cores.
+
+    This takes at most about half of the time that is left, so that the first keys get to be timed. Nothing is timed
+    meanwhile, as the compiler's threads would hold up the launches.
+    """
+    halfway = (time.monotonic() + deadline) / 2
+    wanted = ((key, config, device) for key in keys for config in families.candidates(key, device))
+    families.compile_together(wanted, lambda: interrupted() or time.monotonic() >= halfway)
+
+
 def tune(key: Key, device: Device, deadline: float) -> Config | None:
     """Return the best config, or None if the monotonic clock passes `deadline` before the candidates are compiled.
 
@@ -27,7 +38,7 @@ def tune(key: Key, device: Device, deadline: float) -> Config | None:
         return None
     configs = families.candidates(key, device)
     wanted = [(key, config, device) for config in configs]
-    families.compile_together(wanted, deadline - time.monotonic())
+    families.compile_together(wanted, lambda: time.monotonic() >= deadline)
     if families.uncompiled(wanted) and time.monotonic() >= deadline:
         return None
 

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from tuned_kernels.reporting.journal import Journal, summarize
-from tuned_kernels.runtime import torch_internals
-from tuned_kernels.runtime.device import Device
+from tuned_kernels.runtime import compile_threads, torch_internals
+from tuned_kernels.runtime.device import Device, backend
 from tuned_kernels.settings import Settings
 from tuned_kernels.tuning import families, table
 from tuned_kernels.tuning.families import Config, Key, Platform
+from tuned_kernels.tuning.signals import Signals
+from tuned_kernels.tuning.traffic import Traffic
 from tuned_kernels.tuning.trials import Run
 
 UNBUILT = "its kernel cannot be built"
@@ -63,7 +65,10 @@ class Tuner:
         self.deterministic = False  # a framework has a deterministic mode of its own, and it is on
         # What a file held for a device when this rank first needed it.
         self.table_at_start = functools.cache(lambda path, device: self.read_table(path, device) or table.Table())
+        self.traffic = Traffic()
         self._lock = threading.RLock()
+        if backend() == "cuda":
+            compile_threads.begin_hash()
 
     def is_deterministic(self) -> bool:
         """Say whether nothing may be timed, since a timing differs from run to run."""
@@ -98,23 +103,33 @@ class Tuner:
     def build(self, slot: Slot) -> Run:
         with self._lock:
             if slot.run is None and slot.config is not None:
-                job = (slot.key, slot.config, slot.device)
-                if self.frozen:
-                    self.journal.compiles_after_freeze += len(families.uncompiled([job]))
-                try:
-                    families.compile_together([job])
-                    slot.run = families.make_launcher(*job).run
-                except Exception as error:
+                self._build(slot, slot.config)
+            return slot.run or slot.reference
+
+    def _build(self, slot: Slot, config: Config) -> None:
+        job = (slot.key, config, slot.device)
+        if self.frozen:
+            self.journal.compiles_after_freeze += len(families.uncompiled([job]))
+        with Signals() as signals:
+            try:
+                # In the warm-up, a forward's backward is compiled beside it.
+                families.compile_together([job] if self.frozen else [job, *self._untried()])
+                slot.run = families.make_launcher(*job).run
+                self.traffic.watch(slot)
+            except Exception as error:
+                if not signals.raised:
                     slot.use(None)
                     self.journal.warn(f"a kernel cannot be built, so PyTorch takes its calls: {summarize(error)}")
-            return slot.run or slot.reference
 
     def build_all(self) -> None:
         """Make every key ready for any token count, also those whose calls have all been small so far."""
-        slots = list(self.slots.values())
-        families.compile_together((slot.key, slot.config, slot.device) for slot in slots if slot.config)
-        for slot in slots:
+        families.compile_together(self._untried())
+        for slot in list(self.slots.values()):
             self.build(slot)
+
+    def _untried(self) -> list[tuple[Key, Config, Device]]:
+        slots = list(self.slots.values())
+        return [(slot.key, slot.config, slot.device) for slot in slots if slot.config and slot.run is None]
 
     def adopt(self, entries: Iterable[table.Entry]) -> None:
         """Switch to these configs. Each gets a slot, since a key that another rank has met may come here later."""

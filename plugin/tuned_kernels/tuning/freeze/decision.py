@@ -12,7 +12,7 @@ from tuned_kernels.tuning import families, foreign_choices, search, table
 from tuned_kernels.tuning.families import Config, Key, Platform
 from tuned_kernels.tuning.foreign_choices import ForeignChoice
 from tuned_kernels.tuning.freeze.exchange import MOST_KEYS, Outcome, Post, fitting
-from tuned_kernels.tuning.freeze.waiting import Signals
+from tuned_kernels.tuning.signals import Signals
 from tuned_kernels.tuning.table import Entry
 from tuned_kernels.tuning.tuner import Tuner
 
@@ -44,7 +44,7 @@ def decide(tuner: Tuner, posts: list[Post | None], budget_s: float, signals: Sig
             tuner.journal.warn("there is no home folder for the table, so the next run tunes again: set table")
         saved = tuner.read_table(path, device) if keys or foreign else table.Table()
         found = {key: saved.configs[key] for key in keys if saved and key in saved.configs}
-        missing = [key for key in keys if key not in found]
+        missing = _costliest_first([key for key in keys if key not in found], present)
         tuned = _tune(tuner, missing, device, time.monotonic() + budget_s, warnings, signals) if device else {}
         if path and saved:
             _save(tuner, path, device, tuned, sorted(set(foreign) - set(saved.foreign), key=repr))
@@ -54,6 +54,15 @@ def decide(tuner: Tuner, posts: list[Post | None], budget_s: float, signals: Sig
     if unable and unable[0] != 0:  # each of them has warned in its own log
         tuner.journal.warn(f"{name_ranks(unable)} cannot build a kernel, so PyTorch takes its calls on every rank")
     return Outcome([decided.get(each, each) for each in choices], foreign, warnings)
+
+
+def _costliest_first(keys: list[Key], posts: list[Post]) -> list[Key]:
+    """A key costs what it moves on the rank where that is most, since the others wait for the slowest."""
+    costs: dict[Key, int] = {}
+    for post in posts:
+        for choice, moved in zip(post.choices, post.traffic, strict=False):
+            costs[choice.key] = max(moved, costs.get(choice.key, 0))
+    return sorted(keys, key=lambda key: -costs.get(key, 0))
 
 
 def _merge_foreign(posts: list[Post], warnings: list[str]) -> list[ForeignChoice]:
@@ -103,8 +112,13 @@ def _tune(
     """Return the winners, with None for a key that no config can run. A key that is left out keeps its default."""
     tuned: dict[Key, Config | None] = {}
     problems = []
+
+    def interrupted() -> bool:
+        return bool(signals and signals.arrived)
+
+    search.compile_ahead(keys, device, deadline, interrupted)
     for key in keys:
-        if signals and signals.arrived:
+        if interrupted():
             break
         try:
             if config := search.tune(key, device, deadline):

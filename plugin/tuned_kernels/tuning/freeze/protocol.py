@@ -16,7 +16,7 @@ from tuned_kernels.tuning.freeze import decision
 from tuned_kernels.tuning.freeze.agreement import Agreement
 from tuned_kernels.tuning.freeze.exchange import MOST_KEYS, Outcome, Post, fitting
 from tuned_kernels.tuning.freeze.ranks import Membership, in_group
-from tuned_kernels.tuning.freeze.waiting import Signals
+from tuned_kernels.tuning.signals import Signals
 from tuned_kernels.tuning.table import Entry
 from tuned_kernels.tuning.tuner import Tuner
 
@@ -35,6 +35,7 @@ def freeze(
     """Run one freeze. It ends frozen whatever goes wrong, and raises only under `strict` or for a signal's handler."""
     began, (rank, world_size) = time.monotonic(), membership.position()
     tuner.frozen = False  # what a later freeze compiles is not compiled after it
+    tuner.traffic.end()
     foreign = fitting(foreign_choices.listed(others.choices))
     outcome = Outcome([Entry(*place, config) for place, config in tuner.choices.items()], foreign)
     with Signals() as signals:
@@ -81,7 +82,8 @@ def _build(tuner: Tuner, outcome: Outcome) -> list[Entry]:
 def _post(tuner: Tuner, others: ForeignTunings, foreign: list[foreign_choices.ForeignChoice]) -> Post:
     named = {device.name: _digest(tuner.named_table(device).items()) for device in tuner.devices()}
     choices = _entries(tuner)[:MOST_KEYS]
-    return Post(choices, named, foreign, _traits(tuner, others, choices), tuner.is_deterministic())
+    traffic = [tuner.traffic.bytes[each.key] for each in choices]
+    return Post(choices, named, foreign, _traits(tuner, others, choices), tuner.is_deterministic(), traffic=traffic)
 
 
 def _entries(tuner: Tuner) -> list[Entry]:

@@ -1,13 +1,15 @@
 """What tuning knows of the bags: their candidates, their trials and their records."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from triton import next_power_of_2
 
 from tuned_kernels.ops.bags import reference
-from tuned_kernels.ops.bags.batches import Bags, Dotted, Step
+from tuned_kernels.ops.bags.batches import Bags, Dotted, Listing, Step
 from tuned_kernels.ops.bags.keys import BagBackwardKey, BagConfig, BagForwardKey
 from tuned_kernels.ops.bags.launch.backward import BagBackward
 from tuned_kernels.ops.bags.launch.forward import BagForward
@@ -89,6 +91,17 @@ def _trial(key: BagForwardKey | BagBackwardKey, device: Device, tokens: int | No
     return Trial([(*batch, step) for batch in batches], lambda: (*last, step_from_zeros(), dotted))
 
 
+def _forward_bytes(results: Any, tables: Sequence[Tensor], batches: Sequence[Bags]) -> int:
+    """It reads one row of a table for each id."""
+    return sum(len(bags.ids) * table.shape[1] * table.itemsize for table, bags in zip(tables, batches, strict=True))
+
+
+def _backward_bytes(results: Any, listing: Listing, grads: Sequence[Tensor | None], *others: Any) -> int:
+    """It reads one row of a gradient for each id."""
+    pairs = zip(listing.spans, grads, strict=True)
+    return sum(span.id_count * grad.shape[-1] * grad.itemsize for span, grad in pairs if grad is not None)
+
+
 FAMILY = Family(
     name="bags",
     ops=("embedding_bag", "embedding_tables"),
@@ -102,6 +115,7 @@ FAMILY = Family(
             launcher=BagForward,
             reference=reference.forward,
             trial=_trial,
+            moved_bytes=_forward_bytes,
         ),
         Tunable(
             key=BagBackwardKey,
@@ -112,6 +126,7 @@ FAMILY = Family(
             launcher=BagBackward,
             reference=reference.backward,
             trial=_trial,
+            moved_bytes=_backward_bytes,
         ),
     ),
     uses=(EMBEDDINGS,),

@@ -1,6 +1,7 @@
 """What tuning knows of the embedding's backward: its candidates, its trial and its record."""
 
 import torch
+from torch import Tensor
 from triton import next_power_of_2
 
 from tuned_kernels.ops.embeddings import op, reference
@@ -44,6 +45,11 @@ def _trial(key: EmbeddingKey, device: Device, tokens: int | None) -> Trial:
     return Trial([(table, *batch, 0, -1) for batch in batches], lambda: (torch.zeros_like(table), *batches[0], 0, -1))
 
 
+def _moved_bytes(_: Tensor, table: Tensor, ids: Tensor, grad: Tensor, *bounds: int) -> int:
+    """It touches at most one row of the table for each token."""
+    return grad.nbytes + min(grad.numel(), table.numel()) * table.itemsize
+
+
 def _rehearse(width: int, weights: torch.dtype, activations: torch.dtype, place: torch.device) -> None:
     ids = torch.zeros(1, dtype=torch.int64, device=place)
     rows = torch.nn.Embedding(1, width, device=place, dtype=weights)(ids).detach()
@@ -64,6 +70,7 @@ FAMILY = Family(
             launcher=EmbeddingBackward,
             reference=reference.backward,
             trial=_trial,
+            moved_bytes=_moved_bytes,
         ),
     ),
     rehearse=_rehearse,

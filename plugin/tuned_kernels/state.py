@@ -35,6 +35,7 @@ class Edits:
     # By operand and device, whether a checksum has changed. The flags are read at the freeze, since that waits.
     flags: dict[tuple[int, torch.device], torch.Tensor] = field(default_factory=dict)
     widths: set[int] = field(default_factory=set)  # of all operands, by which an error is traced to the patch
+    alarm: Any = None  # the `dispatch.writes.Alarm` that the patch's backward kernels set
     copying: bool = True  # false once a call after the freeze has found nothing to copy
 
     def add(self, operands: Iterable[int] = ()) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.dispatch.writes import Checksum
+from tuned_kernels.dispatch.writes import Checksum, advice
 from tuned_kernels.runtime.modes import saved_tensor_hooks
 from tuned_kernels.runtime.torch_internals import watch_writes
 from tuned_kernels.state import current
@@ -65,7 +65,7 @@ class EditSafe:
         if written := [index for index, was_written in versions.items() if was_written()]:
             self.edits.add(written)
             if not copied:
-                raise RuntimeError(f"a tensor that backward needs was {_MODIFIED}. {_advice([self._patch])}")
+                raise RuntimeError(f"a tensor that backward needs was {_MODIFIED}. {advice([self._patch])}")
 
 
 def _is_capturing(tensor: Tensor) -> bool:
@@ -105,14 +105,7 @@ def naming_patches(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             state, found = current(), _AUTOGRAD_ERROR.search(str(error))
             if found and state.tuner.frozen:
                 patches = [patch for patch, edits in state.edits.items() if int(found[1]) in edits.widths]
-                error.args = (f"{error}\n{_advice(patches)}",) if patches else error.args
+                error.args = (f"{error}\n{advice(patches)}",) if patches else error.args
             raise
 
     return backward
-
-
-def _advice(patches: list[str]) -> str:
-    return (
-        "tuned-kernels: a swapped layer saves its input and weight for backward, and allows an edit of them only if it "
-        f"saw one before the freeze. If this job runs without the plugin, set exclude to {','.join(patches)}"
-    )

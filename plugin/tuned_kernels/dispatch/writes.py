@@ -1,16 +1,25 @@
 """Notice a write to a tensor that autograd's version counter misses.
 
 Collectives, fused optimizers, other libraries' kernels and edits through `.data` all write without counting. So the
-warm-up also compares a sum of the tensor's values, before and after. Nothing here waits for the device.
+warm-up compares a sum of the tensor's values, before and after. For a write that first comes later, a forward kernel
+leaves checksums of what it reads. The backward kernel reads the same, and sets an alarm if they differ. Nothing here
+waits for the device.
 """
 
+import ctypes
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tuned_kernels.runtime import torch_internals
+from tuned_kernels.runtime.device import Device
+from tuned_kernels.runtime.modes import saved_tensor_hook_home, saved_tensor_hooks
+from tuned_kernels.state import current
+
+_CHECKPOINT = "torch.utils.checkpoint"
 
 
 class Checksum:
@@ -46,3 +55,66 @@ class Checksum:
 
 def _sum(tensor: Tensor) -> Tensor:
     return tensor.sum(dtype=torch.float32)
+
+
+class Alarm:
+    """A flag in the host's memory, which a kernel can set. The host sees it once the device has got that far."""
+
+    def __init__(self, patch: str, device: Device) -> None:
+        self.flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.place.type == "cuda")
+        self._patch, self._word = patch, ctypes.c_int32.from_address(self.flag.data_ptr())
+
+    def check(self) -> None:
+        if self._word.value:
+            self._word.value = 0
+            raise RuntimeError(
+                "a tensor that backward needs was changed by a write that autograd does not count, as through .data, "
+                f"NumPy, a collective or a kernel, so the latest gradients are wrong. {advice([self._patch])}"
+            )
+
+
+def alarm_of(patch: str, device: Device) -> Alarm:
+    edits = current().edits[patch]
+    alarm: Alarm = edits.alarm or Alarm(patch, device)
+    edits.alarm = alarm
+    return alarm
+
+
+def check_alarms(*_: Any) -> None:
+    """Before an optimizer's step. A job that has waited for the device since backward gets its error in time."""
+    for edits in list(current().edits.values()):
+        if edits.alarm:
+            edits.alarm.check()
+
+
+def to_save(ctx: Any, checksums: Tensor | None, *operands: Tensor | None) -> Tensor | None:
+    """What a node saves for the checksums of these operands. If that is None, its backward must `recall` them.
+
+    A checkpoint's recomputation need not give the forward's bits, so the checksums must be recomputed with it. Any
+    other saved-tensor hook may change what it is given, so it does not get them.
+    """
+    if checksums is not None and (not saved_tensor_hooks(False) or saved_tensor_hook_home() == _CHECKPOINT):
+        return checksums
+    ctx.kept = checksums, list(map(_memory, operands))
+    return None
+
+
+def recall(ctx: Any, alarm: Alarm, *operands: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """The checksums, and the alarm's flag unless a hook has handed back a copy, which it may have compressed."""
+    checksums, memories = ctx.kept
+    return checksums, alarm.flag if checksums is not None and memories == list(map(_memory, operands)) else None
+
+
+def _memory(tensor: Tensor | None) -> Any:
+    """Equal for tensors that share their memory, which it does not keep alive."""
+    is_plain = tensor is not None and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return (
+        (StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset()) if tensor is not None and is_plain else ()
+    )
+
+
+def advice(patches: list[str]) -> str:
+    return (
+        "tuned-kernels: a swapped layer saves its input and weight for backward, and allows an edit of them only if it "
+        f"saw one before the freeze. If this job runs without the plugin, set exclude to {','.join(patches)}"
+    )

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from tuned_kernels.dispatch import fallback, in_place
+from tuned_kernels.dispatch import fallback, in_place, writes
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, BoundBackward, CallSite
 from tuned_kernels.ops.losses import reference
@@ -54,7 +55,9 @@ def bind(
     if logits.requires_grad and torch.is_grad_enabled():
         expected = [(dtype, classes), (target.dtype, None), (torch.float32, 2), (torch.float32, None)]
         backward = BoundBackward(OP, state.tuner.slot(LossBackwardKey(rows), where), expected)
-        kernel = functools.partial(_apply, (formula, forward, backward))
+        kernel = functools.partial(
+            _apply, (formula, forward, backward, writes.alarm_of(patch, where) if patch else None)
+        )
     limit = state.limit("loss logits", _FEWEST_LOGITS, where) if small_dtype else 0
 
     def call(logits: Tensor, target: Tensor) -> Any:
@@ -103,22 +106,31 @@ def _infer(formula: Formula, forward: Slot, logits: Tensor, target: Tensor) -> A
     return forward.runner(OP)(logits, target, formula)[0]
 
 
+_Kernels = tuple[Formula, Slot, BoundBackward, writes.Alarm | None]
+
+
 class TunedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: tuple[Formula, Slot, BoundBackward], logits: Tensor, target: Tensor) -> Any:
-        formula, forward, _ = ctx.kernels = kernels
-        loss, moments, divisor = forward.runner(OP)(logits, target, formula)
+    def forward(ctx: Any, kernels: _Kernels, logits: Tensor, target: Tensor) -> Any:
+        formula, forward, _, alarm = ctx.kernels = kernels
+        checksums = alarm and logits.new_empty(2 * target.numel(), dtype=torch.int64)
+        loss, moments, divisor = forward.runner(OP)(logits, target, formula, checksums)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(logits, target, moments, divisor)
+        ctx.save_for_backward(logits, target, moments, divisor, alarm and writes.to_save(ctx, checksums, logits))
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is None:  # this loss is not in the one that is differentiated
             return None, None, None
-        (formula, _, backward), (*saved, divisor) = ctx.kernels, ctx.saved_tensors
+        (formula, _, backward, alarm), (*saved, divisor, checksums) = ctx.kernels, ctx.saved_tensors
         upstream = grad / divisor if formula.reduction == "mean" else grad
-        return None, backward.run((*saved, upstream), formula, False), None
+        if alarm is None or is_dynamo_compiling():
+            return None, backward.run((*saved, upstream), formula, False), None
+        checksums, flag = (checksums, alarm.flag) if checksums is not None else writes.recall(ctx, alarm, saved[0])
+        grad_logits = backward.run((*saved, upstream), formula, False, checksums, flag)
+        alarm.check()
+        return None, grad_logits, None
 
 
 _apply = torch_internals.bare_apply(TunedLoss)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from tuned_kernels.runtime.checksums import checksum_terms
 from tuned_kernels.runtime.rows import row_starts
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -27,6 +28,8 @@ class RowSpec:
     scaled: bool
     capped: bool
     smoothed: bool
+    verifies: bool  # it can be watched
+    ptx: bool  # it may have inline PTX
 
 
 @triton.jit
@@ -78,11 +81,21 @@ def _edge_columns(lead: tl.tensor, body: tl.tensor, spec: tl.constexpr) -> tl.te
 def _load_logits(
     pointers: tl.tensor, mask: tl.tensor, scale: tl.float32, cap: tl.float32, spec: tl.constexpr
 ) -> tl.tuple:
-    """The transformed logits twice: with -inf where the mask is false, and with 0 there."""
-    z, _ = _transform(tl.load(pointers, mask, other=float("-inf")), scale, cap, spec)
+    """The logits as they are stored, and transformed twice: with -inf where the mask is false, and with 0 there."""
+    x = tl.load(pointers, mask, other=float("-inf"))
+    z, _ = _transform(x, scale, cap, spec)
     if spec.scaled or spec.capped:
         z = tl.where(mask, z, float("-inf"))
-    return z, tl.where(mask, z, 0.0)
+    return x, z, tl.where(mask, z, 0.0)
+
+
+@triton.jit
+def _edge_checksum(
+    edge: tl.tensor, edges: tl.tensor, length: tl.tensor, labels: tl.tensor, ignores: tl.int64
+) -> tl.tensor:
+    """It includes the label if none is ignored. That is Megatron's loss, which saves a copy of its labels too."""
+    terms = tl.where(edges < length, checksum_terms(edge, edges, 1, False), 0)
+    return tl.sum(terms, 1, keep_dims=True) + tl.where(ignores == 0, labels, 0).to(tl.int32)
 
 
 @triton.jit
@@ -90,7 +103,9 @@ def summarize_logits(
     logits: tl.tensor,
     target: tl.tensor,
     partials: tl.tensor,
+    checksums: tl.tensor,
     layout: tl.tuple,
+    watched: tl.int64,
     tokens: tl.int64,
     classes: tl.int64,
     first_class: tl.int64,
@@ -105,6 +120,8 @@ def summarize_logits(
     `logits` is (tokens, classes), and holds the classes from `first_class` on. The third entry is 0 for a label outside
     them, and the fourth unless labels are smoothed. A program owns `tile_rows` rows, and reads those that are not
     ignored once. Each vector's place in the tile keeps its own maximum and sum, so threads meet only after the loop.
+
+    If `watched`, checksums[t] = (2**32 * the row's checksum + the length of its lead, 0), for `_verify`.
     """
     rows = tl.program_id(0).to(tl.int64) * spec.tile_rows + tl.arange(0, spec.tile_rows)[:, None]
     labels = tl.load(target + rows, rows < tokens, other=0)
@@ -116,15 +133,21 @@ def summarize_logits(
     held = (labels >= first_class) & (labels - first_class < length)
     picked, _ = _transform(tl.load(logits + starts + (labels - first_class), held, other=0.0), scale, cap, spec)
     edges = _edge_columns(lead, body, spec)
-    edge, edge_terms = _load_logits(logits + starts + edges, edges < length, scale, cap, spec)
+    stored_edge, edge, edge_terms = _load_logits(logits + starts + edges, edges < length, scale, cap, spec)
+    if spec.verifies:
+        checksum = _edge_checksum(stored_edge, edges, length, labels, ignores)
 
     lanes: tl.constexpr = spec.tile_columns // spec.vector
     tops = tl.full((spec.tile_rows, lanes), _LOWEST, tl.float32)
     totals = tl.zeros_like(tops)
     sums = tl.zeros_like(tops)
+    checks = tl.zeros(tops.shape, tl.int32)
     for start in range(0, tl.max(body), spec.tile_columns):
         columns = start + tl.arange(0, spec.tile_columns)[None, :]
-        z, terms = _load_logits(_vectors(logits, starts + lead, columns), columns < body, scale, cap, spec)
+        x, z, terms = _load_logits(_vectors(logits, starts + lead, columns), columns < body, scale, cap, spec)
+        if spec.verifies:
+            places = start + tl.arange(0, lanes)[None, :] * spec.vector
+            checks += tl.where(places < body, checksum_terms(x, places, spec.vector, spec.ptx), 0)
         z = tl.reshape(z, (spec.tile_rows, lanes, spec.vector))
         raised = tl.maximum(tops, tl.max(z, 2))
         totals = totals * tl.exp2((tops - raised) * _LOG2_E) + tl.sum(tl.exp2((z - raised[:, :, None]) * _LOG2_E), 2)
@@ -140,6 +163,10 @@ def summarize_logits(
     tl.store(partials + 4 * rows + 2, picked, rows < tokens)
     summed = tl.sum(sums, 1, keep_dims=True) + tl.sum(edge_terms, 1, keep_dims=True) if spec.smoothed else 0.0
     tl.store(partials + 4 * rows + 3, summed, rows < tokens)
+    if spec.verifies and watched != 0:
+        checksum += tl.sum(checks, 1, keep_dims=True)
+        tl.store(checksums + 2 * rows, tl.where(counted, (checksum.to(tl.int64) << 32) + lead, -1), rows < tokens)
+        tl.store(checksums + 2 * rows + 1, 0, rows < tokens)
 
 
 @triton.jit
@@ -216,14 +243,35 @@ def _gradient(
 
 
 @triton.jit
+def _verify(
+    checksums: tl.tensor, alarm: tl.tensor, part: tl.tensor, lead: tl.tensor, counted: tl.tensor, tiles: tl.int64
+) -> None:
+    """Add a tile's part to its row's checksum. The last tile to do so sets `alarm` if that is not the forward's.
+
+    A row's second number has the sum in its upper half, and counts the tiles in its lower half. A row with another
+    lead has been moved, and is cut into other vectors, so it cannot be compared.
+    """
+    expected = tl.load(checksums, counted, other=-1)
+    added = (part.to(tl.int64) << 32) + 1
+    tally = tl.atomic_add(checksums + 1, added, counted, sem="relaxed") + added
+    is_last = counted & (tally.to(tl.int32) == tiles)
+    tl.store(checksums + 1, 0, is_last)  # for another backward through a retained graph
+    differs = is_last & (expected.to(tl.int32) == lead) & (tally >> 32 != expected >> 32)
+    tl.store(alarm + tl.zeros_like(lead), 1, differs)
+
+
+@triton.jit
 def differentiate_logits(
     logits: tl.tensor,
     target: tl.tensor,
     moments: tl.tensor,
     upstream: tl.tensor,
     grad: tl.tensor,
+    checksums: tl.tensor,
+    alarm: tl.tensor,
     layout: tl.tuple,
     grad_layout: tl.tuple,
+    watched: tl.int64,
     upstream_stride: tl.int64,
     column_tiles: tl.int64,
     tokens: tl.int64,
@@ -243,6 +291,8 @@ def differentiate_logits(
     Every class has `class_share`, and the label `label_share` beside it. A program owns one tile, which it reads and
     writes once, and a row's first tile owns the edges too. An ignored row is not read, and gets zeros. A row of `grad`
     must start at the same place in a vector as its row of `logits`, and may be that row itself.
+
+    If `watched`, it sets `alarm` unless the logits have the `checksums` that `summarize_logits` wrote.
     """
     tile = tl.program_id(0) % column_tiles.to(tl.int32)
     rows = (tl.program_id(0) // column_tiles.to(tl.int32)).to(tl.int64) * spec.tile_rows + tl.arange(0, spec.tile_rows)[
@@ -273,9 +323,16 @@ def differentiate_logits(
     result = _gradient(x, places == label - origin, row, scale, cap, spec)
     tl.store(_vectors(grad, grad_starts + origin, places), result, mask)
 
+    part = tl.zeros_like(lead)
+    if spec.verifies and watched != 0:
+        vectors = tile * spec.tile_columns + tl.arange(0, spec.tile_columns // spec.vector)[None, :] * spec.vector
+        part = tl.sum(checksum_terms(x, vectors - skipped, spec.vector, spec.ptx), 1, keep_dims=True)
     if tile == 0:
         edges = _edge_columns(lead, body, spec)
         inside = edges < length
         edge = tl.load(logits + starts + edges, inside & counted, other=0.0)
         edge_result = _gradient(edge, edges == label, row, scale, cap, spec)
         tl.store(grad + grad_starts + edges, edge_result, inside)
+        part += _edge_checksum(edge, edges, length, labels, ignores)
+    if spec.verifies and watched != 0:
+        _verify(checksums + 2 * rows, alarm, part, lead, counted, column_tiles)

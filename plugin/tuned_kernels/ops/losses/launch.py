@@ -20,17 +20,28 @@ from tuned_kernels.runtime.layout import (
 )
 
 _LABELS, _FLOATS = pointer("int64", 1), pointer("float32", 1)
+_CHECKSUMS, _FLAG = pointer("int64", 1), pointer("int32", 1)
 _CACHE_LINE = 128
+_FORWARD_REGISTERS, _BACKWARD_REGISTERS = {8: 32, 16: 32}, {8: 32, 16: 32, 32: 56}
 
 
-def _spec(logits: Logits, config: LossConfig, line: int) -> RowSpec:
+def _spec(logits: Logits, config: LossConfig, device: Device, line: int) -> RowSpec:
     size = itemsize(logits.dtype)
     tile = (config.tile_rows, config.tile_columns)
-    return RowSpec(size, VECTOR_BYTES // size, line, *tile, logits.scaled, logits.capped, logits.smoothed)
+    verifies = not (logits.scaled or logits.capped)  # no patch stores such logits, and a cap leaves no time to spare
+    return RowSpec(
+        size, VECTOR_BYTES // size, line, *tile, logits.scaled, logits.capped, logits.smoothed, verifies, device.nvidia
+    )
 
 
-def _backward_spec(key: LossBackwardKey, config: LossConfig) -> RowSpec:
-    return _spec(key.logits, config, _CACHE_LINE if key.logits.classes > config.tile_columns else VECTOR_BYTES)
+def _backward_spec(key: LossBackwardKey, config: LossConfig, device: Device) -> RowSpec:
+    return _spec(key.logits, config, device, _CACHE_LINE if key.logits.classes > config.tile_columns else VECTOR_BYTES)
+
+
+def _registers(spec: RowSpec, config: LossConfig, device: Device, limits: dict[int, int]) -> int | None:
+    """What a thread needs with no spill, by its elements. Left alone, the compiler takes more for the checksum."""
+    elements = spec.tile_columns // (config.warps * device.warp_size)
+    return limits.get(elements) if spec.verifies and spec.tile_rows == 1 and not spec.smoothed else None
 
 
 def _row_scalars(formula: Formula, classes: int) -> tuple[int, int, int, int, float, float]:
@@ -42,10 +53,12 @@ def _row_scalars(formula: Formula, classes: int) -> tuple[int, int, int, int, fl
 class LossForward:
     @staticmethod
     def variants(key: LossForwardKey, config: LossConfig, device: Device) -> dict[str, Variant]:
-        rows = (pointer(key.logits.dtype, 1), _LABELS, _FLOATS)
-        results = (_FLOATS, _LABELS, _FLOATS, _FLOATS, _FLOATS, pointer("int32", 1))
+        rows = (pointer(key.logits.dtype, 1), _LABELS, _FLOATS, _CHECKSUMS)
+        results = (_FLOATS, _LABELS, _FLOATS, _FLOATS, _FLOATS, _FLAG)
+        spec = _spec(key.logits, config, device, VECTOR_BYTES)
+        registers = _registers(spec, config, device, _FORWARD_REGISTERS)
         return {
-            "summarize": Variant(summarize_logits, rows, _spec(key.logits, config, VECTOR_BYTES), config.warps),
+            "summarize": Variant(summarize_logits, rows, spec, config.warps, registers=registers),
             "finish": Variant(finish_loss, results, 256 if device.interpreted else 4096, 1024 // device.warp_size),
         }
 
@@ -53,13 +66,19 @@ class LossForward:
         self._summarize, self._finish = launches["summarize"], launches["finish"]
         self._dtype, self._tile_rows = key.logits.dtype, config.tile_rows
 
-    def run(self, logits: Tensor, target: Tensor, formula: Formula) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, and for backward each token's moments and the divisor of a mean. There is at least one token."""
+    def run(
+        self, logits: Tensor, target: Tensor, formula: Formula, checksums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss, and for backward each token's moments and the divisor of a mean. There is at least one token.
+
+        It fills `checksums`, which has two int64 for each token.
+        """
         tokens, classes, shards = target.numel(), logits.shape[-1], formula.shards
         logits, layout = RowReader(classes, self._dtype, 1).read(logits)
         target, scalars = target.long().contiguous(), _row_scalars(formula, classes)
         partials = logits.new_empty((tokens, 4), dtype=torch.float32)
-        self._summarize(-(-tokens // self._tile_rows), 1, (logits, target, partials), layout, tokens, *scalars)
+        tiles, watched = -(-tokens // self._tile_rows), int(checksums is not None)
+        self._summarize(tiles, 1, (logits, target, partials, checksums), layout, watched, tokens, *scalars)
 
         reduces, averages = int(formula.reduction != "none"), int(formula.reduction == "mean")
         loss, moments = partials.new_empty(() if reduces else target.shape), partials.new_empty((tokens, 2))
@@ -76,17 +95,30 @@ class LossBackward:
     @staticmethod
     def variants(key: LossBackwardKey, config: LossConfig, device: Device) -> dict[str, Variant]:
         rows = pointer(key.logits.dtype, 1)
-        pointers = (rows, _LABELS, _FLOATS, _FLOATS, rows)
-        return {"differentiate": Variant(differentiate_logits, pointers, _backward_spec(key, config), config.warps)}
+        pointers = (rows, _LABELS, _FLOATS, _FLOATS, rows, _CHECKSUMS, _FLAG)
+        spec = _backward_spec(key, config, device)
+        registers = _registers(spec, config, device, _BACKWARD_REGISTERS)
+        return {"differentiate": Variant(differentiate_logits, pointers, spec, config.warps, registers=registers)}
 
     def __init__(self, key: LossBackwardKey, config: LossConfig, device: Device, launches: dict[str, Launch]) -> None:
         self._differentiate, self._dtype = launches["differentiate"], key.logits.dtype
-        self._spec = _backward_spec(key, config)
+        self._spec = _backward_spec(key, config, device)
 
     def run(
-        self, logits: Tensor, target: Tensor, moments: Tensor, upstream: Tensor, formula: Formula, overwrite: bool
+        self,
+        logits: Tensor,
+        target: Tensor,
+        moments: Tensor,
+        upstream: Tensor,
+        formula: Formula,
+        overwrite: bool,
+        checksums: Tensor | None = None,
+        alarm: Tensor | None = None,
     ) -> Tensor:
-        """The gradient, which with `overwrite` may take the logits' place. `upstream` is a scalar or like `target`."""
+        """The gradient, which with `overwrite` may take the logits' place. `upstream` is a scalar or like `target`.
+
+        An `alarm` is set if the logits no longer have the forward's `checksums`.
+        """
         spec, tokens, classes = self._spec, target.numel(), logits.shape[-1]
         logits, layout = RowReader(classes, self._dtype, 1).read(logits)
         grad, grad_layout = (logits, layout) if overwrite else _aligned_alike(logits)
@@ -96,8 +128,9 @@ class LossBackward:
         self._differentiate(
             -(-tokens // spec.tile_rows) * column_tiles,
             1,
-            (logits, target.long().contiguous(), moments.contiguous(), upstream, grad),
-            *(layout, grad_layout, upstream.stride(0), column_tiles, tokens, *_row_scalars(formula, classes)),
+            (logits, target.long().contiguous(), moments.contiguous(), upstream, grad, checksums, alarm),
+            *(layout, grad_layout, int(alarm is not None), upstream.stride(0), column_tiles, tokens),
+            *_row_scalars(formula, classes),
             *(1 - smoothing, smoothing / (formula.shards * classes), float(formula.z_loss)),
         )
         return grad

@@ -26,8 +26,12 @@ def loss(formula: Formula, logits: Tensor, target: Tensor) -> Tensor:
     return _reduce(formula, losses.reshape(target.shape), counted)
 
 
-def forward(_: Any, logits: Tensor, target: Tensor, formula: Formula) -> tuple[Tensor, Tensor, Tensor]:
-    """What `LossForward.run` does, with the same collective."""
+def forward(
+    _: Any, logits: Tensor, target: Tensor, formula: Formula, checksums: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """What `LossForward.run` does, with the same collective. It marks each row as having no checksum."""
+    if checksums is not None:
+        checksums.fill_(-1)
     classes, labels = logits.shape[-1], target.reshape(-1).long()
     partials = torch.cat([_summarize(formula, *block) for block in _blocks(logits.reshape(-1, classes), labels)])
     tops, totals, picked, sums = (collectives.gather(formula, partials) if len(labels) else partials[None]).unbind(-1)
@@ -47,9 +51,9 @@ def forward(_: Any, logits: Tensor, target: Tensor, formula: Formula) -> tuple[T
 
 
 def backward(
-    _: Any, logits: Tensor, target: Tensor, moments: Tensor, upstream: Tensor, formula: Formula, overwrite: bool = False
+    _: Any, logits: Tensor, target: Tensor, moments: Tensor, upstream: Tensor, formula: Formula, *options: Any
 ) -> Tensor:
-    """What `LossBackward.run` does, in operators that autograd can follow. It never overwrites the logits."""
+    """What `LossBackward.run` does, in operators that autograd can follow. It overwrites and verifies nothing."""
     upstream = collectives.shared(formula, upstream) if _is_differentiated() else upstream
     rows = (logits.reshape(-1, logits.shape[-1]), target.reshape(-1).long(), moments)
     blocks = _blocks(*rows, upstream.expand(target.shape).reshape(-1))

@@ -9,10 +9,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tuned_kernels import ops, settings, state  # noqa: F401  (`ops` registers the families)
-from tuned_kernels.dispatch import in_place
+from tuned_kernels.dispatch import in_place, writes
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.reporting.report import Report
 from tuned_kernels.runtime import torch_internals
@@ -67,6 +67,7 @@ def _start(chosen: settings.Settings) -> None:
     _session.steps = StepCounter(lambda: current().tuner, _freeze_now)
     hook = register_optimizer_step_post_hook(torch_internals.never_traced(_session.steps.count_optimizer))
     _session.undo = contextlib.ExitStack()
+    _session.undo.enter_context(register_optimizer_step_pre_hook(torch_internals.never_traced(writes.check_alarms)))
     release = functools.partial(autotuners.release, foreign)
     for undo in (hook.remove, _session.compiles.stop_listening, release, _observers.undo, patches.undo):
         _session.undo.callback(undo)

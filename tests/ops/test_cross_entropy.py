@@ -297,6 +297,8 @@ def test_long_and_short_rows_compile_for_hopper_and_move_in_whole_vectors():
             key = key(Logits("bfloat16", classes))
             variant = families.variants(key, families.candidates(key, h100)[0], h100)[0]
             ptx = compile_variant(variant, h100).asm["ptx"]
-            assert all(f"{each}.global.v4.b32" in ptx for each in accesses) and "atom." not in ptx
+            assert all(f"{each}.global.v4.b32" in ptx for each in accesses)
+            atomics = [word for word in ptx.split() if word.startswith(("atom.", "red."))]
+            assert all(each.endswith(".add.u64") for each in atomics)  # the checksum's, whose order changes no bit
     """
     run_python(program, TRITON_INTERPRET=None)

@@ -40,7 +40,7 @@ def register(registry: Registry) -> None:
 def _swap(registry: Registry, stock: Any) -> Callable[..., Any]:
     if not _is_stock(stock, _FUNCTION) or list(inspect.signature(stock).parameters) != _PARAMETERS:
         raise Declined("it has been replaced, or takes other arguments than those that we know")
-    experts = _Experts(registry, stock)
+    experts = _Experts(stock)
 
     @functools.wraps(stock)
     def forward(self: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
@@ -59,9 +59,25 @@ def _is_stock(function: Any, name: str) -> bool:
     return code is not None and (function.__globals__.get("__name__"), code.co_name) == (_HOME, name)
 
 
+def _keeps_rows_apart(layer: Any, flags: Flags) -> bool:
+    """Whether nothing between the products can carry an uninitialised row into another row or into a parameter."""
+    if flags.has_bias or (flags.has_gate and not _is_default_gate(layer._apply_gate)):
+        return False
+    activation = layer._modules.get("act_fn")
+    return type(activation).__module__ in _HOMES_OF_ACTIVATIONS and not activation._parameters
+
+
+def _is_default_gate(gate: Any) -> bool:
+    """It may be behind the plugin's own patch, but behind no other."""
+    is_ours = getattr(gate, "__globals__", {}).get("__name__", "").startswith("tuned_kernels_patches.")
+    return _is_stock(getattr(gate, "__wrapped__", None) if is_ours else gate, "_default_apply_gate")
+
+
 class _Experts:
-    def __init__(self, registry: Registry, stock: Any) -> None:
-        self._registry, self._stock, self._module = registry, stock, stock.__globals__
+    """The calls of one stock function that our kernels can take."""
+
+    def __init__(self, stock: Any) -> None:
+        self._stock, self._module = stock, stock.__globals__
         self._helpers = [name for name in _HELPERS if name in self._module]
         self._read_helpers = operator.itemgetter(*self._helpers)
         self._stock_helpers = None
@@ -71,32 +87,24 @@ class _Experts:
         self._probe = functools.cache(self._probe_reason)
         self._site = CallSite(OP, self._bind)
 
-    def call(self, layer: Any, tokens: Any, ids: Any, weights: Any) -> Tensor | None:
+    def call(self, layer: Any, tokens: Any, ids: Any, weights: Any) -> Any:
         """The result; or None, counted with its reason, if the stock function must run."""
         try:
             flags, expert_count = self._flags(self._read_flags(layer)), layer.num_experts
-            masks = flags.is_parallel and not self._keeps_rows_apart(layer, flags)
+            masks = flags.is_parallel and not _keeps_rows_apart(layer, flags)
         except (AttributeError, TypeError):
             return leave_to_torch(OP, "the layer lacks the plain attributes of Transformers' experts")
-        if (reason := self._passing_reason(layer, flags, masks)) and interception(reason):
+        if (reason := self._transient_reason(layer, flags, masks)) and interception(reason):
             return leave_to_torch(OP, reason)
         sorted_tokens = self._site.call((flags, expert_count), tokens, ids, weights)
         if sorted_tokens is None:
             return None
         rows, places, ends, row_experts = sorted_tokens
-        del sorted_tokens
+        del sorted_tokens  # which would hold the first rows while the last are combined
         rows = self._project(layer, flags, masks, rows, ends, row_experts)
         return call.combine(rows, places, weights, tokens.dtype)
 
-    def _keeps_rows_apart(self, layer: Any, flags: Flags) -> bool:
-        """Whether nothing between the products can carry an uninitialised row into another row or a parameter."""
-        gate = flags.has_gate and self._registry.original_of(getattr(layer._apply_gate, "__func__", None))
-        if flags.has_bias or (flags.has_gate and gate is not self._module.get("_default_apply_gate", False)):
-            return False
-        activation = layer._modules.get("act_fn")
-        return type(activation).__module__ in _HOMES_OF_ACTIVATIONS and not activation._parameters
-
-    def _passing_reason(self, layer: Any, flags: Flags, masks: bool) -> str | None:
+    def _transient_reason(self, layer: Any, flags: Flags, masks: bool) -> str | None:
         """A fallback reason that may be gone when a checkpoint recomputes."""
         if (helpers := self._read_helpers(self._module)) != self._stock_helpers:
             if not all(map(_is_stock, helpers, self._helpers)):
@@ -135,20 +143,23 @@ class _Experts:
     def _project(
         self, layer: Any, flags: Flags, masks: bool, rows: Tensor, ends: Tensor, row_experts: Tensor
     ) -> Tensor:
-        """Run each expert on its rows. Each weight is read once, since a read may compute it, as under PEFT."""
-        linear, transposed = self._module["_grouped_linear"], flags.is_transposed
+        """Run each expert on its rows. With `masks`, the gate sees zeros in the rows that have no expert.
+
+        Each weight is read once, since a read may compute it, as under PEFT.
+        """
+        linear: Callable[..., Tensor] = self._module["_grouped_linear"]
         if masks:
             foreign, row_experts = (row_experts >= layer.num_experts)[:, None], row_experts.clamp(max=len(ends) - 1)
         name = "gate_up_proj" if flags.has_gate else "up_proj"
         weight, bias = getattr(layer, name), getattr(layer, f"{name}_bias")[row_experts] if flags.has_bias else None
-        rows = linear(rows, weight, ends, bias=bias, is_transposed=transposed)
+        rows = linear(rows, weight, ends, bias=bias, is_transposed=flags.is_transposed)
         if masks:
             rows = torch.where(foreign, 0, rows)
         rows = layer._apply_gate(rows) if flags.has_gate else layer.act_fn(rows)
         if masks:  # for the sake of the gradient that comes back to the gate
             rows = torch.where(foreign, 0, rows)
         weight, bias = layer.down_proj, layer.down_proj_bias[row_experts] if flags.has_bias else None
-        rows = linear(rows, weight, ends, bias=bias, is_transposed=transposed)
+        rows = linear(rows, weight, ends, bias=bias, is_transposed=flags.is_transposed)
         if flags.has_post_expert_norm:
             rows = layer._apply_post_expert_norm(rows, row_experts)
             rows = rows.clone() if torch.is_grad_enabled() else rows  # a hook may keep the norm's result, and edit it

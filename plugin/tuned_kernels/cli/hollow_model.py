@@ -4,6 +4,7 @@ Nothing in its config is shrunk, so every kind of layer is there, with the job's
 """
 
 import copy
+import functools
 import importlib.util
 import inspect
 import os
@@ -46,16 +47,19 @@ def read_config(path: Path) -> Any:
 def build(config: Any, dtype: torch.dtype, place: torch.device) -> torch.nn.Module:
     """Build the model with the dtypes that `from_pretrained(dtype=dtype)` gives."""
     with torch.device("meta"):
-        # Eager, whatever the file names: other implementations need packages, remote code or dense weights.
+        # Eager attention and the default experts, whatever the file names: others need packages or remote code.
         model: Any = _model_class(config)._from_config(
-            copy.deepcopy(config), dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+            copy.deepcopy(config), dtype=dtype, attn_implementation="eager", experts_implementation=None
         )
     kept_wide = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    shared_zeros = functools.cache(lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=place))
     for prefix, layer in model.named_modules():
         for name, weight in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
             is_wide = any(re.search(pattern, f"{prefix}.{name}") for pattern in kept_wide)
             stored = () if weight.ndim > 1 else weight.shape
-            zeros = torch.zeros(stored, dtype=torch.float32 if is_wide else weight.dtype, device=place)
+            if weight.ndim == 3 and hasattr(layer, "is_transposed"):  # grouped products need one dense expert
+                stored = weight.shape[1:]
+            zeros = shared_zeros(stored, torch.float32 if is_wide else weight.dtype)
             setattr(layer, name, torch.nn.Parameter(zeros.expand(weight.shape), weight.requires_grad))
         for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
             setattr(layer, name, torch.zeros_like(buffer, device=place))

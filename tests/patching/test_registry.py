@@ -205,3 +205,13 @@ def test_the_undo_leaves_a_later_patch_of_someone_elses(registry):
     load("library").Thing.static = abs
     registry.undo()
     assert load("library").Thing.static is abs
+
+
+def test_a_function_is_also_replaced_in_a_dict_of_a_class_of_its_module(write, registry):
+    write("interface", "def double(x): return 2 * x\nclass Interface:\n    functions = {'twice': double}")
+    functions = importlib.import_module("toy.interface").Interface.functions
+    registry.register("more", "toy.interface:double", lambda original: lambda x: original(x) + 1)
+    registry.apply()
+    assert functions["twice"](1) == 3
+    registry.undo()
+    assert functions["twice"](1) == 2

@@ -304,9 +304,9 @@ def test_pefts_adapters_of_the_experts_parameters_get_the_stock_gradients():
 def test_a_job_tunes_nothing_after_its_config_was_tuned(tmp_path, monkeypatch, few_candidates):
     monkeypatch.setenv("HF_HUB_OFFLINE", "0")  # so that what the command sets is undone
     monkeypatch.setenv("TUNED_KERNELS_EXCLUDE", "torch.*,*Norm,*rotary*,*loss*,*head*")
-    model, table = tiny("qwen3_moe"), str(tmp_path / "table.json")
+    model, table = tiny("qwen3_moe").to(HALF), str(tmp_path / "table.json")
     model.config.save_pretrained(tmp_path)
-    main(["tune", str(tmp_path), "--dtype", "float32", "--table", table])
+    main(["tune", str(tmp_path), "--dtype", "bfloat16", "--table", table])
     tk.enable(table=table)
     step(model)
     tk.freeze()

@@ -3,7 +3,6 @@
 import difflib
 import json
 import os
-import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ from urllib.parse import quote, unquote
 import msgspec
 from msgspec import Meta
 
-from tuned_kernels.settings import files, parsers, paths
+from tuned_kernels.settings import files, keys, parsers, paths
 from tuned_kernels.settings.errors import SettingsError as SettingsError
 from tuned_kernels.settings.errors import shown
 
@@ -27,7 +26,6 @@ _HANDED_DOWN = "_TUNED_KERNELS_FROM_LAUNCHER"
 _PATHS = ("config", "table", "report")
 _LONGEST_NAME = 100
 _LONGEST_GLOBS = 8192  # bytes; they must fit into one variable of a worker's environment
-_BLOCK_KEY = re.compile(r"""^(?![ \t]*#).*tuned[-_]kernels["']?[ \t]*:""", re.MULTILINE)
 _DAY_S = 86400
 BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -67,8 +65,7 @@ def load(
     flag_prefix: str = FLAG_PREFIX,
 ) -> Settings:
     """A keyword beats a flag, which beats a variable, which beats the file. Each of the three may name the file."""
-    given = _checked(json.loads(unquote(environment.get(_HANDED_DOWN, "{}"))), "the launcher's setting")
-    given |= _variables(environment)
+    given = _handed_down(environment) | _variables(environment)
     given |= _checked(flags, "flag", lambda name: flag_prefix + name.replace("_", "-"))
     given |= _checked(keywords, "keyword")
     config = given.pop("config", None)
@@ -85,35 +82,34 @@ def as_variables(flags: Mapping[str, Any]) -> dict[str, str]:
     """Return the variables that say the same as these flags to another process, whatever its working folder."""
     return {
         VARIABLE_PREFIX + name.upper(): ",".join(value) + "," if name in GLOBS else str(value)
-        for name, value in _escaped(_checked(flags, "flag")).items()
+        for name, value in escaped(_checked(flags, "flag")).items()
     }
 
 
-def hand_down(file: Mapping[str, Any], path: Path, environment: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that do what the keys `use_tuned_kernels` and `tuned_kernels` of a framework's file say."""
-    ours = {name.replace("-", "_"): value for name, value in file.items() if is_block_key(name)}
-    if not isinstance(ours.get("tuned_kernels"), dict | None):
+def hand_down(file: Mapping[str, Any], path: Path | str, environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that do what our keys in a framework's file say. The switch is among them if it is on."""
+    ours = {keys.spelt(name): value for name, value in file.items()}
+    wanted = boolean(ours.pop(keys.SWITCH, keys.BLOCK in ours), f"{path}: key {keys.SWITCH}")
+    block = ours.pop(keys.BLOCK, None)
+    if not isinstance(block, Mapping | None):
         raise SettingsError(
-            f"{path}: key tuned_kernels is {shown(ours['tuned_kernels'])}: it holds an indented block of settings, "
+            f"{path}: key tuned_kernels is {shown(block)}: it holds an indented block of settings, "
             "and the switch alone is use_tuned_kernels: true"
         )
-    values = _checked(ours.get("tuned_kernels") or {}, f"{path}: key", lambda name: f"tuned_kernels.{name}")
-    wanted = boolean(ours.get("use_tuned_kernels", "tuned_kernels" in ours), f"{path}: key use_tuned_kernels")
-    if switch(environment) is False or not (wanted or switch(environment)):
+    values = _checked(block or {}, f"{path}: key", lambda name: f"{keys.BLOCK}.{name}")
+    outside = {name.removeprefix(keys.PREFIX): value for name, value in ours.items()}
+    for name, value in _checked(outside, f"{path}: key", lambda name: keys.PREFIX + name).items():
+        if name in values:
+            raise SettingsError(f"{path}: key {keys.PREFIX}{name} is given twice: it is in the block {keys.BLOCK} too")
+        values[name] = value
+    if switch(environment) is False:
         return {}
-    # In one word: Accelerate's DeepSpeed launcher drops a variable that holds a space.
-    handed = {SWITCH_VARIABLE: "1", _HANDED_DOWN: quote(json.dumps(_escaped(values | _variables(environment))))}
+    values = _handed_down(environment) | values
+    if not (wanted or switch(environment)):
+        return {_HANDED_DOWN: _in_one_word(values)} if values else {}  # a flag may yet give the switch
+    handed = {SWITCH_VARIABLE: "1", _HANDED_DOWN: _in_one_word(values | _variables(environment))}
     load({}, {}, {**environment, **handed})
     return handed
-
-
-def is_block_key(name: str) -> bool:
-    return name.replace("-", "_") in ("use_tuned_kernels", "tuned_kernels")
-
-
-def may_hold_block(text: str) -> bool:
-    """Return whether a framework's file seems to have a key of ours, without parsing it."""
-    return bool(_BLOCK_KEY.search(text))
 
 
 def boolean(value: Any, where: str, takes: str = "true or false") -> bool:
@@ -161,9 +157,18 @@ def _convert(name: str, value: Any) -> Any:
     return value
 
 
-def _escaped(values: Mapping[str, Any]) -> dict[str, Any]:
+def escaped(values: Mapping[str, Any]) -> dict[str, Any]:
     """Another process checks these values again, and must not expand a path twice."""
     return {name: paths.escape(value) if name in _PATHS and value else value for name, value in values.items()}
+
+
+def _handed_down(environment: Mapping[str, str]) -> dict[str, Any]:
+    return _checked(json.loads(unquote(environment.get(_HANDED_DOWN, "{}"))), "the launcher's setting")
+
+
+def _in_one_word(values: Mapping[str, Any]) -> str:
+    """Accelerate's DeepSpeed launcher drops a variable that holds a space."""
+    return quote(json.dumps(escaped(values)))
 
 
 def _variables(environment: Mapping[str, str]) -> dict[str, Any]:

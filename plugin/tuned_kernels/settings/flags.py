@@ -11,7 +11,8 @@ from tuned_kernels.settings import BOOLEANS, DESCRIPTIONS, FLAG_PREFIX, GLOBS, S
 
 SWITCH = "--use-tuned-kernels"
 
-Act = Callable[[bool, dict[str, str]], None]  # told of the switch and the settings each time that one is parsed
+# Told of the switch, or None if there has been none, and of the settings, each time that one of our flags is parsed.
+Act = Callable[[bool | None, dict[str, str]], None]
 
 
 class _Flag(argparse.Action):
@@ -38,7 +39,9 @@ class _Flag(argparse.Action):
             is_switch = SWITCH in self.option_strings
             setattr(namespace, self.dest, boolean(values or "true", f"flag {SWITCH}") if is_switch else values)
             if self._act:
-                self._act(getattr(namespace, "use_tuned_kernels", False), parsed(namespace, FLAG_PREFIX))
+                switch = getattr(namespace, "use_tuned_kernels", None)
+                # Only a switch that is set aside takes the word false. Elsewhere false is its default.
+                self._act(switch if self._aside else switch or None, parsed(namespace, FLAG_PREFIX))
         except SettingsError as error:
             parser.error(str(error))
 
@@ -79,10 +82,15 @@ def parsed(namespace: argparse.Namespace, prefix: str, unknown: Sequence[str] = 
     return misspelt | {name: value for name, value in values.items() if value is not None}
 
 
-def switch_in(arguments: Sequence[str]) -> bool:
-    """Return whether a script's command line turns the plugin on."""
+def concerns_us(arguments: Sequence[str]) -> bool:
+    """Return whether a command line has a flag of ours, or asks for the list of flags."""
+    return any(each in ("-h", "--help") or each.startswith((SWITCH, FLAG_PREFIX)) for each in _in_hyphens(arguments))
+
+
+def switch_in(arguments: Sequence[str], default: bool = False) -> bool:
+    """Return whether a script's command line turns the plugin on, or `default` if it does not say."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(SWITCH, nargs="?", const="true", default="false")
+    parser.add_argument(SWITCH, nargs="?", const="true", default=str(default))
     word = parser.parse_known_args(_in_hyphens(arguments))[0].use_tuned_kernels
     is_the_scripts_own = word in arguments and word.lower() not in BOOLEANS  # it only happens to follow the switch
     return is_the_scripts_own or boolean(word, f"flag {SWITCH}")

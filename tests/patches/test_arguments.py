@@ -1,5 +1,6 @@
 """Our keys in an accelerate config, and our flags in `HfArgumentParser`."""
 
+import inspect
 import os
 from pathlib import Path
 from unittest import mock
@@ -10,7 +11,7 @@ from accelerate.commands.config import config_args
 from processes import run, run_python
 from tuned_kernels import settings
 from tuned_kernels.settings import Settings
-from tuned_kernels_patches import arguments
+from tuned_kernels_patches.arguments import accelerate
 
 HEAD = b"compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nnum_processes: 1\nmixed_precision: 'no'\n"
 CLEAN = Settings(warmup_steps=5, strict=True)
@@ -20,7 +21,7 @@ def workers_settings(path, **variables):
     """What a worker would run with, or None if the plugin stays off."""
     with mock.patch.dict(os.environ, variables):
         del os.environ["TUNED_KERNELS_ROUTE"]
-        assert arguments.accelerate_config(config_args.load_config_from_file)(str(path)).num_processes
+        assert accelerate.checking_every_file(config_args.load_config_from_file)(str(path)).num_processes
         return settings.load({}, {}, os.environ) if settings.switch(os.environ) else None
 
 
@@ -76,6 +77,14 @@ def test_a_bad_file_gets_one_message_that_names_the_cause(content, message, tmp_
 )
 def test_each_example_file_turns_the_plugin_on(path):
     assert workers_settings(path).warmup_steps == 3
+
+
+def test_a_program_that_reads_a_config_itself_takes_our_key_and_keeps_accelerates_errors(tmp_path):
+    load = accelerate.accelerate_config(inspect.unwrap(config_args.load_config_from_file))
+    with pytest.raises(FileNotFoundError):
+        load(str(path := tmp_path / "accelerate.yaml"))
+    path.write_bytes(HEAD + b"use_tuned_kernels: false")
+    assert load(str(path)).num_processes == 1
 
 
 def test_no_worker_starts_after_a_bad_key(tmp_path):

@@ -17,7 +17,7 @@ from processes import run, run_python
 from tuned_kernels import settings
 from tuned_kernels.cli import launch, main
 from tuned_kernels.settings import SettingsError
-from tuned_kernels_patches import arguments
+from tuned_kernels_patches.arguments import accelerate
 
 pytestmark = pytest.mark.timeout(60)  # some of these inputs would take hours
 
@@ -101,7 +101,7 @@ def test_launch_does_not_wait_for_a_pipe(refusal):
 def test_accelerate_refuses_a_bad_block(case, tmp_path, refusal):
     text, message = BAD_YAML[case]
     (tmp_path / "a.yaml").write_text(f"{ACCELERATE}tuned_kernels:\n{textwrap.indent(text, '  ')}")
-    assert message in refusal(arguments.accelerate_config(config_args.load_config_from_file), "a.yaml")
+    assert message in refusal(accelerate.checking_every_file(config_args.load_config_from_file), "a.yaml")
 
 
 @pytest.mark.timeout(300)
@@ -126,7 +126,7 @@ def test_megatron_refuses_a_bad_block(tmp_path):
 @pytest.mark.parametrize("key", ["tuned_kernels", "use_tuned_kernels"])
 def test_a_long_value_in_place_of_the_block_or_the_switch_is_not_repeated(key, tmp_path, refusal):
     (tmp_path / "a.yaml").write_text(f"{ACCELERATE}{key}: {'x' * 10**4}")
-    assert f"key {key} is 'xxx" in refusal(arguments.accelerate_config(config_args.load_config_from_file), "a.yaml")
+    assert f"key {key} is 'xxx" in refusal(accelerate.checking_every_file(config_args.load_config_from_file), "a.yaml")
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,14 @@ The job's own runtime environment would not do, since it is fixed at `ray.init`,
 
 import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from tuned_kernels.settings import workers
+
+_SERIALIZED = "serialized_runtime_env_info"
 
 
 def creating_actors(packed: Callable[[], str | None], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,16 +27,16 @@ def creating_actors(packed: Callable[[], str | None], original: Callable[..., An
 
 def submitting_tasks(packed: Callable[[], str | None], original: Callable[..., Any]) -> Callable[..., Any]:
     """A task comes with its runtime environment twice: as it is, for Ray Client, and serialized."""
-    serialize = sys.modules[original.__module__].get_runtime_env_info  # if Ray has moved it, the patch is skipped
+    if _SERIALIZED not in inspect.signature(original).parameters:
+        raise TypeError(f"it takes no {_SERIALIZED}; give your tasks TUNED_KERNELS=1 in their runtime_env")
+    serialize = sys.modules[original.__module__].get_runtime_env_info
 
     @functools.wraps(original)
-    def _remote(
-        self: Any, args: Any = None, kwargs: Any = None, serialized_runtime_env_info: str | None = None, **options: Any
-    ) -> Any:
+    def _remote(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         if settings := packed():
             options["runtime_env"] = _with_variable(options.get("runtime_env"), settings)
-            serialized_runtime_env_info = serialize(options["runtime_env"], is_job_runtime_env=False, serialize=True)
-        return original(self, args, kwargs, serialized_runtime_env_info, **options)
+            options[_SERIALIZED] = serialize(options["runtime_env"], is_job_runtime_env=False, serialize=True)
+        return original(self, args, kwargs, **options)
 
     return _remote
 

@@ -108,6 +108,7 @@ def _on_keys(ours: Mapping[str, Any], path: Path | str, command: Sequence[str]) 
 @exiting_on_error()
 def _adopt(packed: str) -> None:
     """Turn the plugin on in a spawned worker. One that has no use for torch does not pay for its import."""
+    os.environ.pop(workers.FOR_RANKS, None)  # it may give itself a RANK, which its subprocesses would then inherit
     if "torch" in sys.modules:
         _enable(workers.unpack(packed), {})
     else:

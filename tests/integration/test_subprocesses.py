@@ -7,7 +7,7 @@ from processes import run
 pytestmark = pytest.mark.integration
 
 CHILD = """
-import sys
+import os, sys
 
 def state(_=None):
     import torch
@@ -16,6 +16,9 @@ def state(_=None):
         return "off"
     torch.nn.LayerNorm(8)(torch.ones(2, 8))
     return sys.modules["tuned_kernels.state"].current().settings.warmup_steps
+
+def variables_of_ours():
+    return [name for name in os.environ if name.startswith("_TUNED_KERNELS")]
 
 def has_torch():
     return "torch" in sys.modules
@@ -58,9 +61,9 @@ def test_a_subprocess_with_a_rank_is_on_and_so_is_a_spawned_one_once_it_imports_
     in_subprocess(RANK="0")
     in_subprocess(RANK="0", TUNED_KERNELS="0")
     with spawned() as pool:
-        print(pool.apply(child.has_torch), pool.apply(child.state))
+        print(pool.apply(child.has_torch), pool.apply(child.state), pool.apply(child.variables_of_ours))
     """
-    assert lines_of(tmp_path, body) == ["7", "off", "False", "7"]
+    assert lines_of(tmp_path, body) == ["7", "off", "False", "7", "[]"]
 
 
 def test_disable_takes_back_the_flag_that_a_spawned_worker_finds_on_its_command_line(tmp_path):

@@ -60,7 +60,7 @@ def command_line() -> list[str]:
 
 def take_inherited() -> dict[str, Any] | None:
     """Return the parent's settings, if this process is its worker. The worker's own subprocesses will not see them."""
-    for_ranks = os.environ.pop(FOR_RANKS, None) if "RANK" in os.environ else None
+    for_ranks = os.environ.pop(FOR_RANKS, None) if "RANK" in os.environ or FOR_WORKER in os.environ else None
     packed = os.environ.pop(FOR_WORKER, for_ranks)
     return unpack(packed) if packed else None
 

@@ -8,7 +8,11 @@ _FLAGS = ("--use-tuned-kernels", "--tuned-kernels-", "--yaml-cfg", "--help")
 
 
 def autoload() -> None:
-    if (
+    if "_TUNED_KERNELS_COMPARE" in os.environ:
+        from tuned_kernels.cli.compare import observers
+
+        observers.start_up()
+    elif (
         os.environ.get("TUNED_KERNELS", "0") not in ("", "0")
         or any(argument == "-h" or argument.replace("_", "-").startswith(_FLAGS) for argument in sys.argv)
         or any(map(_is_accelerate, sys.orig_argv))

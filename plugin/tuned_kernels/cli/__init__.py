@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from tuned_kernels.cli.errors import CommandError
 from tuned_kernels.settings import flags
 
 _WIDEST = 2**18
+_LARGEST_COUNT = 10**6
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -21,8 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         prog="tuned-kernels", description="Tuned Triton kernels for unmodified training scripts."
     )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="name", required=True, metavar="{launch,tune,report,doctor,demo}")
-    launcher = _add_launch(commands)
+    commands = parser.add_subparsers(dest="name", required=True, metavar="{launch,compare,tune,report,doctor,demo}")
+    launcher, comparer = _add_launch(commands), _add_compare(commands)
     _add_tune(commands)
     reporter = commands.add_parser("report", help="set the ranks' reports side by side, and check the freeze")
     reporter.add_argument("folder", type=Path, metavar="FOLDER", help="where the job wrote its rank-N.json")
@@ -31,7 +32,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     try:
         if arguments[:1] == ["launch"]:
-            launch.run(*_parse_launch(launcher, arguments[1:]))
+            _, given, command = _parse_job(launcher, arguments[1:])
+            launch.run(given, command)
+        if arguments[:1] == ["compare"]:
+            from tuned_kernels.cli.compare import command as compare
+
+            options, given, command = _parse_job(comparer, arguments[1:])
+            compare.run(given, command, options.steps, options.timeout, options.json)
         _run(parser.parse_args(arguments))
     except (CommandError, settings.SettingsError) as error:
         parser.exit(2, f"tuned-kernels: {error}\n")
@@ -68,14 +75,33 @@ def _add_launch(commands: Any) -> argparse.ArgumentParser:
     return parser
 
 
-def _parse_launch(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[dict[str, str], list[str]]:
-    """Return the settings and the command."""
+def _add_compare(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "compare",
+        usage="%(prog)s [options] -- COMMAND...",
+        help="run a job with the plugin off and on, and compare its speed, memory and loss",
+        description="Run a job twice, with the plugin off and then on, and kill each run after a few steps. "
+        "Whatever the job does until then, such as logging or saving a checkpoint, happens twice.",
+        allow_abbrev=False,
+    )
+    count = _whole_number(_LARGEST_COUNT)
+    parser.add_argument("--steps", type=count, default=20, metavar="N", help="to time, past the warm-up (20)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="a file for the figures")
+    parser.add_argument("--timeout", type=count, default=1800, metavar="SECONDS", help="to wait for a step (1800)")
+    flags.add_settings(parser, "--")
+    return parser
+
+
+def _parse_job(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> tuple[argparse.Namespace, dict[str, str], list[str]]:
+    """Return the options, the settings among them, and the command."""
     # Cut here: argparse would drop a later `--`, which belongs to the command.
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     (options, unknown), command = parser.parse_known_args(arguments[:cut]), arguments[cut + 1 :]
     if not command or (unknown and not unknown[0].startswith("--")):
-        parser.error("put the command after --, as in: tuned-kernels launch -- python train.py")
-    return flags.parsed(options, "--", unknown), command
+        parser.error(f"put the command after --, as in: {parser.prog} -- python train.py")
+    return options, flags.parsed(options, "--", unknown), command
 
 
 def _add_tune(commands: Any) -> None:
@@ -87,7 +113,11 @@ def _add_tune(commands: Any) -> None:
     )
     parser.add_argument("model", nargs="?", type=Path, metavar="MODEL", help="a config.json, or its folder")
     parser.add_argument(
-        "--width", action="append", type=_width, default=[], help="of a layer, such as the hidden size; may be repeated"
+        "--width",
+        action="append",
+        type=_whole_number(_WIDEST),
+        default=[],
+        help="of a layer, such as the hidden size; may be repeated",
     )
     parser.add_argument(
         "--dtype", action="append", choices=_DTYPES, help="that the job computes in (bfloat16); may be repeated"
@@ -95,7 +125,10 @@ def _add_tune(commands: Any) -> None:
     parser.add_argument("--table", metavar="FILE", help="the table to add to, in place of the setting's")
 
 
-def _width(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= _WIDEST):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_WIDEST}")
-    return int(text)
+def _whole_number(largest: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not (text.isdecimal() and 1 <= int(text) <= largest):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {largest}")
+        return int(text)
+
+    return number

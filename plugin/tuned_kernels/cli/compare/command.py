@@ -30,7 +30,7 @@ def run(flags: Mapping[str, str], command: list[str], steps: int, timeout_s: int
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, _: sys.exit(128 + number))  # so that we outlast the job's processes
-    runs = []
+    runs: list[list[Record]] = []
     with tempfile.TemporaryDirectory(prefix="tuned-kernels-") as folder:
         for tuned in (False, True):
             plan = Plan(tuned, warmup_steps, steps, os.path.join(folder, f"run-{len(runs)}"))

@@ -36,5 +36,6 @@ def leading_to(output: torch.Tensor) -> set[Precision]:
 
 
 def _takes_tf32(node_name: str) -> bool:
-    backend: Any = torch.backends.cudnn.conv if "Convolution" in node_name else torch.backends.cuda.matmul
+    backends: Any = torch.backends
+    backend = backends.cudnn.conv if "Convolution" in node_name else backends.cuda.matmul
     return bool(backend.fp32_precision == "tf32")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -156,7 +155,7 @@ def _report() -> dict[str, Any] | None:
 
 
 def _store_file() -> str | None:
-    store = torch_internals.default_store() if in_group() else None
+    store: Any = torch_internals.default_store() if in_group() else None
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return os.path.abspath(store.path) if store is not None and isinstance(store, dist.FileStore) else None
+    return os.path.abspath(store.path) if hasattr(store, "path") else None  # which only a FileStore has

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 from tuned_kernels.cli.compare.losses import Verdict, is_finite
@@ -127,4 +128,5 @@ def _loss(loss: float | None) -> str:
 
 
 def _percent(share: float) -> str:
-    return f"{100 * share:.2g}%" if share < 0.1 else f"{share:.0%}"
+    """Two digits, and no exponent."""
+    return format(Decimal(f"{share:.2g}"), "%")

@@ -15,7 +15,11 @@ _READERS = ("accelerate.commands.config.config_args", "transformers.hf_argparser
 
 
 def autoload() -> None:
-    if (
+    if "_TUNED_KERNELS_COMPARE" in os.environ:
+        from tuned_kernels.cli.compare import observers
+
+        observers.start_up()
+    elif (
         os.environ.get("TUNED_KERNELS", "0") not in ("", "0")
         or any(name in os.environ for name in _FROM_PARENT)
         or any(argument == "-h" or argument.replace("_", "-").startswith(_FLAGS) for argument in sys.argv)

@@ -3,7 +3,7 @@
 import sys
 
 from tuned_kernels.patching.registry import Registry
-from tuned_kernels_patches import fla, live_layers, megatron, torch_loss, torch_nn, transformers
+from tuned_kernels_patches import fla, live_layers, lora, megatron, torch_loss, torch_nn, transformers
 from tuned_kernels_patches.transformers import experts
 from tuned_kernels_patches.transformers import loss as transformers_loss
 
@@ -12,7 +12,7 @@ def register(registry: Registry) -> None:
     """This imports no framework."""
     live = live_layers.LiveLayers(registry)
     models = transformers.Models(registry, live)
-    for framework in (torch_nn, torch_loss, transformers_loss, experts, megatron, fla):
+    for framework in (torch_nn, torch_loss, transformers_loss, experts, lora, megatron, fla):
         framework.register(registry)
 
     def catch_up() -> None:

@@ -239,8 +239,16 @@ def test_logits_of_many_gib_take_two_at_a_time(reduction):
     assert error(grad[-8:], torch.autograd.grad(exact, last)[0]) < 0.02
 
 
-@pytest.mark.parametrize(("width", "tokens"), [(1024, 4096), (2048, 4864), (4096, 3328)])
+@pytest.mark.parametrize(("width", "tokens"), [(1024, 4096), (2048, 4864), (4096, 4096)])
 def test_a_narrow_head_takes_smaller_chunks_than_its_limit_allows(width, tokens):
     weight = torch.empty(151936, width, device="meta")
     assert chunk_tokens(16384, weight, torch.bfloat16) == tokens
     assert chunk_tokens(7000, weight, torch.bfloat16) == 7000
+
+
+def test_a_few_ignored_tokens_among_many_are_computed_and_count_for_nothing(launches):
+    limit_chunks(300, 8, torch.bfloat16)
+    target = torch.randint(8, (512,), device=DEVICE)
+    target[7] = -100
+    check_head(randn(512, 8, dtype=torch.bfloat16), randn(8, 8, dtype=torch.bfloat16), None, target)
+    assert kernel_names(launches).count("scale_gradient") == 2

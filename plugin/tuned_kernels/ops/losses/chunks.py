@@ -32,14 +32,14 @@ def chunk_tokens(tokens: int, weight: Tensor, dtype: torch.dtype) -> int:
     """It depends only on what all ranks share, since each chunk has a collective.
 
     Several chunks need an fp32 sum of the weight's gradient. They are smaller by what that takes beyond a 16-bit one,
-    but by no more than half, so that more tokens do not raise the peak. Each chunk reads and writes that sum, which is
-    cheap for a narrow weight, so its chunks shrink further: to twice the sum's size, but not under 1 GiB.
+    so that more tokens do not raise the peak, but no smaller than the rounded gradient, which later takes their room.
+    Each chunk reads and writes the sum. That is cheap for a narrow weight, whose chunks shrink to twice the sum's size.
     """
     most, row_bytes = current().routing.limits.get("head chunk bytes", _CHUNK_BYTES), _padded(weight) * dtype.itemsize
     if tokens * row_bytes <= most:
         return max(tokens, 1)
-    rows = (most - min(weight.numel() * max(4 - dtype.itemsize, 0), most // 2)) // row_bytes
-    rows = min(rows, max(8 * weight.shape[1] // dtype.itemsize, _LEAST_CHUNK_BYTES // row_bytes))
+    beyond = weight.numel() * max(4 - dtype.itemsize, 0)
+    rows = min(max(most - beyond, beyond), most, max(8 * weight.numel(), _LEAST_CHUNK_BYTES)) // row_bytes
     return rows // _TILE_TOKENS * _TILE_TOKENS or max(rows, 1)
 
 

@@ -15,18 +15,22 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.dispatch import fallback
-from tuned_kernels.ops.losses import reference
+from tuned_kernels.ops.losses import reference, scaling
 from tuned_kernels.ops.losses.call import kernel_reason
 from tuned_kernels.ops.losses.chunks import OP, Chunks, Needs, chunk_tokens, early_upstream
 from tuned_kernels.ops.losses.compiled import OpaqueChunks
 from tuned_kernels.ops.losses.formula import Formula
 from tuned_kernels.ops.losses.keys import LossBackwardKey, LossForwardKey, describe
 from tuned_kernels.runtime import device, torch_internals
+from tuned_kernels.runtime.layout import dtype_name
 from tuned_kernels.state import current
+from tuned_kernels.tuning.tuner import Slot
 
 # Below this many logits, fusing the head of a step saves next to no memory at its peak, and costs a few percent of its
 # time, since the host waits for the count of tokens.
 _FEWEST_LOGITS = 2**29
+# With no more ignored tokens than that, as when each sequence's last has no label, gathering the others costs more.
+_TOKENS_FOR_ONE_IGNORED = 512
 
 
 def reason_to_store(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str | None:
@@ -51,6 +55,15 @@ def _take_slots(x: Tensor, weight: Tensor, formula: Formula) -> None:
     if not kernel_reason(x.device, dtype, classes):
         for key in (LossForwardKey, LossBackwardKey):
             current().tuner.slot(key(describe(formula, dtype, classes)), device.describe(x.device))
+        for each in (x, weight):
+            scaling_slot(each.dtype, x.device)
+
+
+def scaling_slot(dtype: torch.dtype, place: torch.device) -> Slot | None:
+    """That of the kernel which rounds a gradient to this dtype, if it takes one."""
+    if dtype.itemsize != 2 or fallback.support_reason(place, dtype):
+        return None
+    return current().tuner.slot(scaling.ScalingKey(dtype_name(dtype)), device.describe(place))
 
 
 def compute(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
@@ -67,16 +80,15 @@ def compute(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None, ta
 
     rows, labels = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).to(torch.int64, copy=True)
     counted: Any = labels != formula.ignore_index
-    places = counted.nonzero()[:, 0] if _host_may_read(counted) else None
-    if places is not None and len(places) == len(labels):
-        places = None
-    if places is not None:
+    count, places = counted.sum(), None
+    if _host_may_read(counted) and (kept := int(count)) < len(labels) - len(labels) // _TOKENS_FOR_ONE_IGNORED:
+        places = counted.nonzero_static(size=kept)[:, 0]
         rows, labels = rows.index_select(0, places), labels[places]
     needs = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (x, weight, bias)]
     if any(needs) and not is_dynamo_compiling():
         _take_slots(x, weight, formula)  # even if no backward runs before the freeze
-    count = counted.sum() if formula.reduction == "mean" else None
-    loss: Tensor = FusedHead.apply(rows, weight, bias, labels, count, (formula, dtype, needs))  # type: ignore[no-untyped-call]
+    divisor = count if formula.reduction == "mean" else None
+    loss: Tensor = FusedHead.apply(rows, weight, bias, labels, divisor, (formula, dtype, needs))  # type: ignore[no-untyped-call]
     if formula.reduction != "none":
         return loss
     return (loss if places is None else loss.new_zeros(len(counted)).index_copy(0, places, loss)).reshape(target.shape)
@@ -162,7 +174,10 @@ def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     factor = factor[:, None] if factor.ndim else factor
     if is_dynamo_compiling():
         return (grad * factor).to(dtype)
-    return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
+    fits = not factor.ndim and grad.numel() and grad.dtype is factor.dtype is torch.float32
+    if fits and not fallback.call_reason(grad, factor) and (slot := scaling_slot(dtype, grad.device)):
+        return slot.runner(OP, False)(grad, factor)  # type: ignore[no-any-return]
+    return scaling.scaled(grad, factor, dtype)
 
 
 def _plain_backward(formula: Formula, dtype: torch.dtype, needs: Needs, *tensors: Any) -> list[Tensor]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tuned_kernels.ops.losses import call, chunks, op, reference
+from tuned_kernels.ops.losses import call, chunks, head, op, reference, scaling
 from tuned_kernels.ops.losses.formula import Formula
 from tuned_kernels.ops.losses.keys import Logits, LossBackwardKey, LossConfig, LossForwardKey
 from tuned_kernels.ops.losses.launch import LossBackward, LossForward
@@ -59,6 +59,7 @@ def _rehearse(width: int, weights: torch.dtype, activations: torch.dtype, place:
     for classes in (2**15, 2**16):
         logits = torch.zeros(1, classes, dtype=activations, device=place, requires_grad=True)
         op.cross_entropy(logits, torch.zeros(1, dtype=torch.int64, device=place))
+    head.scaling_slot(weights, place)
 
 
 def _tunable(key: Any, launcher: Any, plain: Any, direction: str) -> Tunable:
@@ -75,6 +76,7 @@ FAMILY = Family(
     tunables=(
         _tunable(LossForwardKey, LossForward, reference.forward, "forward"),
         _tunable(LossBackwardKey, LossBackward, reference.backward, "backward"),
+        scaling.TUNABLE,
     ),
     rehearse=_rehearse,
 )

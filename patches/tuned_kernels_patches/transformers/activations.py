@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from tuned_kernels.patching.registry import Registry
+from tuned_kernels_patches.other_kernels import decline_other_kernels
 from tuned_kernels_patches.recognition import composite
 from tuned_kernels_patches.recognition.activations import ACTIVATION
-from tuned_kernels_patches.transformers.classes import decline_other_kernels, names_in, patch_name
+from tuned_kernels_patches.transformers.classes import names_in, patch_name
 
 _MLP = re.compile("MLP|Mlp|FeedForward|FFN")
 _ACTIVATION = re.compile("^act|silu|gelu|relu|glu")

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from tuned_kernels.patching.registry import Declined, Registry
+from tuned_kernels_patches.other_kernels import decline_other_kernels
 from tuned_kernels_patches.recognition import engine
 from tuned_kernels_patches.recognition.norms import NORMS
-from tuned_kernels_patches.transformers.classes import decline_other_kernels, names_in, patch_name
+from tuned_kernels_patches.transformers.classes import names_in, patch_name
 
 _TELLTALES = {"rsqrt", "rms_norm", "layer_norm"}
 _FUNCTIONS = ("l2norm", "l2_norm")

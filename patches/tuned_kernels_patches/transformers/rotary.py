@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from tuned_kernels.patching.registry import Declined, Registry
+from tuned_kernels_patches.other_kernels import decline_other_kernels
 from tuned_kernels_patches.recognition import engine
 from tuned_kernels_patches.recognition.rotary import ROTARY
-from tuned_kernels_patches.transformers.classes import decline_other_kernels, patch_name
+from tuned_kernels_patches.transformers.classes import patch_name
 
 _NAME = re.compile(r"rotary|rotate|rope(_|$)")
 

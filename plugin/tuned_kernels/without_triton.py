@@ -4,14 +4,17 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from tuned_kernels import requirements, settings
 from tuned_kernels.patching.registry import Registry
+from tuned_kernels.reporting import provenance
 from tuned_kernels.reporting.journal import Journal
 from tuned_kernels.reporting.report import Report
 
 _journal = Journal()
+_started_at = provenance.now()
 patches = Registry(_journal.warn)  # it checks the user's own patches, and never applies them
 
 
@@ -32,7 +35,8 @@ def freeze() -> None:
     """There is nothing to tune."""
 
 
-def report() -> Report:
+def report(model: torch.nn.Module | None = None) -> Report:
+    """No layer is swapped, so a model adds no rows."""
     in_group = dist.is_available() and dist.is_initialized()
     return Report(
         rank=dist.get_rank() if in_group else 0,
@@ -54,4 +58,8 @@ def report() -> Report:
         recompiles=[],
         configs=[],
         warnings=list(_journal.warnings),
+        process=provenance.this_process(),
+        started_at=_started_at,
+        updated_at=_started_at,
+        versions=provenance.versions(),
     )

@@ -2,26 +2,24 @@
 
 import platform
 import sys
-from importlib import metadata
 
 import torch
 
 from tuned_kernels import ops  # noqa: F401  (it registers the families)
 from tuned_kernels.cli import patch_survey
+from tuned_kernels.reporting import provenance
 from tuned_kernels.reporting.journal import summarize
 from tuned_kernels.runtime import build
 from tuned_kernels.runtime import device as devices
 from tuned_kernels.tuning import families
 from tuned_kernels.tuning.families import Key
 
-_PACKAGES = ("tuned-kernels", "torch", "triton", "transformers", "accelerate", "megatron-core", "fla-core")
-
 
 def run() -> None:
     """Exit with 1 if a kernel fails."""
     _show("python", platform.python_version())
-    for name in _PACKAGES:
-        _show(name, next((each.version for each in metadata.distributions(name=name)), "not installed"))
+    for name in provenance.PACKAGES:
+        _show(name, provenance.version(name) or "not installed")
     device = devices.current()
     if device is None:
         _show("device", "no GPU, so PyTorch runs every layer; TRITON_INTERPRET=1 runs the kernels on the CPU")

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from types import CellType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 INHERITED = object()  # what a class holds for an attribute that only a base has
@@ -17,6 +17,12 @@ def has_aliases(owner: Any, original: Any) -> bool:
 
 def held(owner: Any, attribute: str) -> Any:
     return owner.cell_contents if isinstance(owner, CellType) else vars(owner).get(attribute, INHERITED)
+
+
+def may_call(function: FunctionType, other: Any) -> bool:
+    """Whether a function may be a wrapper of the other. One with a closure may hold it at any depth."""
+    named = [function.__globals__.get(name) for name in function.__code__.co_names]
+    return bool(function.__closure__) or any(each is other for each in (*named, *(function.__defaults__ or ())))
 
 
 def references(*values: Any) -> Iterator[Alias]:

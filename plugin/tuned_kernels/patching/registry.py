@@ -16,6 +16,7 @@ from typing import Any, Literal
 from tuned_kernels.patching import places
 from tuned_kernels.patching.imports import when_imported
 from tuned_kernels.reporting.journal import summarize
+from tuned_kernels.reporting.layers import Claim
 
 _TARGET = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
@@ -52,6 +53,8 @@ class Registry:
         self._originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # of every wrapper, ever
         self.after_change: list[Callable[[], None]] = []  # called when the patches have been applied or undone
         self.more_rows: list[Callable[[], list[dict[str, str]]]] = []  # what `describe` shows beside the patches
+        self.models: list[Callable[[], list[Any]]] = []  # each gives models that the patches have met
+        self.claims: list[Callable[[list[Any]], Iterable[Claim]]] = []  # each says who runs the ops of such models
 
     def register(self, name: str, target: str, make: Callable[[Any], Any], offered: bool = False) -> None:
         if not isinstance(name, str) or not name:
@@ -149,7 +152,20 @@ class Registry:
         rows = [
             {"name": each.name, "target": each.target, "state": each.state, "reason": reason(each)} for each in patches
         ]
+        for row, patch in zip(rows, patches, strict=True):
+            if patch.changed and (home := self._displaced_by(patch)):
+                row.update(state="skipped", reason=f"{home} has since put its own code in the patch's place")
         return rows + [row for more in self.more_rows for row in more()]
+
+    def _displaced_by(self, patch: Patch) -> str | None:
+        """The package whose function the target holds now, unless that function may still call the patch."""
+        owner, attribute, _ = patch.changed[0]
+        if isinstance(owner, CellType):  # which still holds the patch if the object around it has been replaced
+            owner, attribute = sys.modules.get(patch.module, owner), patch.target.partition(":")[2]
+        held = places.held(owner, attribute)
+        if held is patch.replacement or not inspect.isfunction(held) or places.may_call(held, patch.replacement):
+            return None
+        return str(held.__globals__.get("__name__")).partition(".")[0]
 
     def _free_name(self, name: str) -> str:
         names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))

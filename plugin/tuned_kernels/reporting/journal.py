@@ -5,6 +5,8 @@ import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from tuned_kernels.reporting.layer_calls import LayerCalls
+
 _logger = logging.getLogger("tuned_kernels")
 _logger.setLevel(logging.INFO)
 
@@ -24,6 +26,9 @@ class Journal:
     recompiles: Counter[tuple[str, str]] = field(default_factory=Counter)  # by kernel and argument
     misses: int = 0
     warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.by_layer = LayerCalls(self.calls)
 
     def warn(self, message: str) -> None:
         """Log each message once. It is no Python warning, since scripts filter those out, or make them fatal."""
@@ -45,7 +50,12 @@ def log(level: int, message: str) -> None:
     if _logger.hasHandlers():
         _logger.log(level, "tuned-kernels: %s", message)
     elif _logger.isEnabledFor(level):
-        print(f"tuned-kernels: {message}\n", end="", file=sys.stderr)  # one write, or the ranks' lines interleave
+        say(message)
+
+
+def say(message: str) -> None:
+    """Write a line to standard error, wherever the script sends its logs."""
+    print(f"tuned-kernels: {message}\n", end="", file=sys.stderr)  # one write, or the ranks' lines interleave
 
 
 def summarize(error: BaseException) -> str:

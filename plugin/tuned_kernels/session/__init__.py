@@ -4,11 +4,11 @@ import atexit
 import contextlib
 import fnmatch
 import functools
-import multiprocessing.util
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tuned_kernels import ops, settings, state  # noqa: F401  (`ops` registers the families)
@@ -16,7 +16,8 @@ from tuned_kernels.dispatch import in_place
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.reporting.report import Report
 from tuned_kernels.runtime import torch_internals
-from tuned_kernels.session import reports
+from tuned_kernels.session import notices
+from tuned_kernels.session.reports import Reporter
 from tuned_kernels.state import current
 from tuned_kernels.tuning.foreign import autotuners
 from tuned_kernels.tuning.foreign.compiles import CompileCounter
@@ -33,11 +34,15 @@ class _Session:
         self.flags: dict[str, Any] = {}
         self.started: state.State | None = None  # the state that these keywords and flags were given for
         self.undo: contextlib.ExitStack | None = None  # None while the plugin is off
-        self.steps = StepCounter(lambda: current().tuner, _freeze_now)
         self.compiles = CompileCounter(lambda: current().tuner)
-        self.membership = Membership()
+        self.membership = Membership(on_join=lambda: self.reporter.wake())
         self.recorders: dict[str, Callable[[], bool]] = {}
-        self.reporting_process = os.getpid()
+        self.begin()
+
+    def begin(self) -> None:
+        """Count the steps from zero, for a new report."""
+        self.reporter = Reporter(patches, self.membership, is_enabled, lambda: self.steps.count)
+        self.steps: StepCounter = StepCounter(lambda: current().tuner, _freeze_now, self.reporter.wake)
 
 
 def enable(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
@@ -56,6 +61,7 @@ def enable(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
         patches.apply(functools.partial(_skip_reason, chosen))
         _session.compiles.listen()
         _session.membership.join()
+        _session.reporter.wake()
     except BaseException:
         disable()
         raise
@@ -63,13 +69,16 @@ def enable(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
 
 
 def _start(chosen: settings.Settings) -> None:
-    foreign = state.restart(chosen).foreign
-    _session.steps = StepCounter(lambda: current().tuner, _freeze_now)
+    now = state.restart(chosen)
+    now.journal.by_layer.start()
+    _session.begin()
     hook = register_optimizer_step_post_hook(torch_internals.never_traced(_session.steps.count_optimizer))
     _session.undo = contextlib.ExitStack()
-    release = functools.partial(autotuners.release, foreign)
+    release = functools.partial(autotuners.release, now.foreign)
     for undo in (hook.remove, _session.compiles.stop_listening, release, _observers.undo, patches.undo):
         _session.undo.callback(undo)
+    _session.undo.callback(now.journal.by_layer.stop)
+    _session.undo.callback(_session.reporter.finish)  # it runs first, so that the last report shows the patches
 
 
 def disable() -> None:
@@ -132,34 +141,34 @@ def _freeze_now(ends_warm_up: bool = True) -> None:
     if not _session.membership.takes_part() or (not is_enabled() and settings.switch(os.environ) is False):
         return
     now, first = current(), ends_warm_up and not current().tuner.frozen
+    now.journal.by_layer.stop()
     protocol.freeze(now.tuner, now.foreign, _session.membership, _session.steps.count, now.record_freeze)
     _session.compiles.listen()
-    reports.write(now, report)
-    if _session.reporting_process != os.getpid():  # a forked rank, which ends without running `atexit`
-        _session.reporting_process = os.getpid()
-        multiprocessing.util.Finalize(None, _write_last_report, exitpriority=0)
-    if _session.membership.position().rank == 0:
-        reports.log_freeze(now)
+    try:
+        if _session.membership.position().rank == 0:
+            notices.log_freeze(now, report())
+            if first and is_enabled():
+                notices.point_out_unused_globs(now, patches)
         if first and is_enabled():
-            reports.point_out_likely_mistakes(now, patches)
+            _session.reporter.say_if_idle(may_raise=True)
+    finally:
+        _session.reporter.write_now()
 
 
-def report() -> Report:
-    """Return what this rank has swapped, launched, tuned and left to PyTorch so far."""
-    return reports.build(current(), patches, _session.membership.position(), is_enabled(), _session.steps.count)
+def report(model: torch.nn.Module | None = None) -> Report:
+    """Return what this rank has swapped, launched, tuned and left to others so far.
+
+    With a model, the report also says for each of its layers, by name, who runs it.
+    """
+    if not isinstance(model, torch.nn.Module | None):
+        raise TypeError(f"model must be a torch.nn.Module or None, got a {type(model).__name__}")
+    return _session.reporter.build(model)
 
 
-@atexit.register
-def _write_last_report() -> None:
-    """A launcher, a data loader's worker or another fork of a rank must not overwrite that rank's report."""
-    in_rank = is_enabled() and os.getpid() == _session.reporting_process and _session.membership.takes_part()
-    if in_rank and (_session.steps.count or current().tuner.frozen or reports.swapped_a_layer(current())):
-        reports.write(current(), report)
-
-
+patches = Registry(lambda message: current().journal.warn(message))
 _session = _Session()
 os.register_at_fork(after_in_child=_session.membership.note_fork)
-patches = Registry(lambda message: current().journal.warn(message))
+atexit.register(lambda: _session.reporter.finish())
 autotuners.register(patches, lambda: current().foreign, _recorder)
 
 # What the plugin itself needs of torch and Triton, which `exclude` does not reach.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from tuned_kernels.reporting import provenance
 from tuned_kernels.runtime import distributed_internals, torch_internals
 from tuned_kernels.tuning.freeze.waiting import within
 
@@ -42,6 +43,10 @@ class Membership:
     _position: Position | None = None
     _attempt: int | None = None
     _freezes = 0
+    run: str | None = None  # the name that all ranks of this attempt share
+
+    def __init__(self, on_join: Callable[[], None] = lambda: None) -> None:
+        self._on_join = on_join
 
     def position(self) -> Position:
         """The answer is still right at exit, when the group has been destroyed."""
@@ -63,9 +68,10 @@ class Membership:
         """Register before the first collective, so that all ranks know the attempt by the time that any freezes."""
         if in_group() and self.takes_part() and not _is_default_group(self._group):
             self._group, self._position = weakref.ref(dist.group.WORLD), self.position()
-            self._attempt, self._freezes = None, 0
+            self._attempt, self._freezes, self.run = None, 0, None
             with contextlib.suppress(RuntimeError, TimeoutError):  # the freeze tries again, and warns
                 within(_JOIN_TIMEOUT_S, lambda: self.register(dist.PrefixStore(_PREFIX, self.store())))
+            self._on_join()
 
     def store(self) -> Any:
         return torch_internals.default_store()
@@ -81,6 +87,8 @@ class Membership:
                 self._attempt = attempt
             else:
                 attempt = int(store.compare_set("attempt", str(attempt), str(attempt + 1)))
+                self.run = None
+        self.run = self.run or store.compare_set(f"{attempt}/run", "", provenance.new_run()).decode()
 
     def next_freeze(self) -> dist.Store:
         """Return a store for one freeze, on a connection of its own, where a wait holds up nobody else's requests."""

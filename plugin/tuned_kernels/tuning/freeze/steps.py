@@ -17,8 +17,10 @@ class StepCounter:
     It never depends on which layers have run, since a pipeline stage may hold none that is swapped.
     """
 
-    def __init__(self, tuner: Callable[[], Tuner], freeze: Callable[[], None]) -> None:
-        self._tuner = tuner
+    def __init__(
+        self, tuner: Callable[[], Tuner], freeze: Callable[[], None], on_warm_up_step: Callable[[], None]
+    ) -> None:
+        self._tuner, self._on_warm_up_step = tuner, on_warm_up_step
         self.count = 0
         self._freeze = freeze
         self._explicit = 0
@@ -57,7 +59,9 @@ class StepCounter:
 
     def _advance(self, count: int) -> None:
         self.count = max(self.count, count)
-        if self._postponed or (not self._tuner().frozen and self.count >= self._tuner().settings.warmup_steps):
+        if warming_up := not self._tuner().frozen:
+            self._on_warm_up_step()
+        if self._postponed or (warming_up and self.count >= self._tuner().settings.warmup_steps):
             self.freeze_when_safe()
 
     def freeze_when_safe(self) -> None:

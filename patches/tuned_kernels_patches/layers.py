@@ -1,9 +1,10 @@
 """Every built-in patch that swaps a layer."""
 
+import functools
 import sys
 
 from tuned_kernels.patching.registry import Registry
-from tuned_kernels_patches import fla, live_layers, megatron, torch_loss, torch_nn, transformers
+from tuned_kernels_patches import fla, live_layers, megatron, owners, torch_loss, torch_nn, transformers
 from tuned_kernels_patches.transformers import loss as transformers_loss
 
 
@@ -25,3 +26,5 @@ def register(registry: Registry) -> None:
 
     registry.after_change.append(catch_up)
     registry.more_rows.append(live.kept_forwards)
+    registry.models.append(live.models)
+    registry.claims.append(functools.partial(owners.claims, registry))

@@ -26,6 +26,9 @@ class LiveLayers:
     def watch(self, model: torch.nn.Module) -> None:
         self._watched[id(model)] = model
 
+    def models(self) -> list[torch.nn.Module]:
+        return list(self._watched.values())
+
     def follow_class(self, layer: torch.nn.Module) -> None:
         """A hook keeps the forward that it found, patched or stock. Give it the one that the class has now."""
         name, own = _own_forward(layer)

@@ -6,7 +6,7 @@ This only reads the layers, and runs when a report is made. So it does not matte
 import functools
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ _OPS = {  # by a pattern for the name of a layer's class or of a base; the first
 _ROTARY_FUNCTION = re.compile("rotary|rope")
 _LOSS = "transformers.loss.loss_utils:ForCausalLMLoss"
 _HUB = Library("a hub kernel", "to hand it to us, load the model without use_kernels, and do not call kernelize")
-_NO_CALL = "its patch is applied, but the warm-up has seen no call of it"
+_NO_CALL = "its patch is applied, but the warm-up has seen no call of it outside torch.compile"
 
 
 class _Class(NamedTuple):
@@ -51,7 +51,7 @@ class _Survey:
     def __init__(self, registry: Registry) -> None:
         self.claims: dict[tuple[int, str], Claim] = {}
         self._patches = {row["target"]: row for row in registry.describe() if not row["name"].startswith("instances.")}
-        self._class = functools.cache(self._read_class)
+        self._class: Callable[[type], _Class] = functools.cache(self._read_class)
         self._visited: set[tuple[int, Library | None]] = set()
 
     def visit(self, layer: torch.nn.Module, around: Library | None) -> None:
@@ -67,8 +67,8 @@ class _Survey:
                 self.claims[id(layer), claim.op] = claim
         self.claims.update(((id(layer), claim.op), claim) for claim in self._of_loss(layer, library))
         inside = library if library and library.name == UNSLOTH else None
-        for child in filter(lambda each: each is not None, list(layer._modules.values())):
-            self.visit(child, inside)  # type: ignore[arg-type]
+        for child in layer.children():
+            self.visit(child, inside)
 
     def _of_forward(self, layer: Any, own: Any, library: Library | None, around: Library | None) -> Iterator[Claim]:
         op, _, patch, _ = self._class(type(layer))
@@ -89,8 +89,11 @@ class _Survey:
         elif patch["state"] == "applied" and patch["target"].endswith("._apply_gate") and (way := _bypass(layer)):
             how = 'to hand them to us, load the model with experts_implementation="grouped_mm"'
             yield Claim(layer, op, PYTORCH if way == "eager" else way, f"{way} experts never call their gate; {how}")
-        else:
+        elif not (self._is_norm(layer) and any(map(self._is_norm, layer.children()))):  # those have their own rows
             yield _by_patch(layer, op, patch)
+
+    def _is_norm(self, layer: Any) -> bool:
+        return not isinstance(layer, torch.jit.ScriptModule) and str(self._class(type(layer)).op).endswith("norm")
 
     def _of_rotary(self, layer: Any, library: Library | None) -> Iterator[Claim]:
         functions = self._class(type(layer)).rotary
@@ -128,13 +131,15 @@ class _Survey:
         patch = next(filter(None, map(self._patches.get, targets)), None)
         if patch and op is None and ".activation" in patch["name"]:
             op = "gated_activation"
+        elif patch and op is None and patch["state"] == "skipped":  # a class that only its code marks as a norm
+            op = "norm"
         forward = getattr(kind, "forward", None)
         return _Class(op, library_of(forward), patch, list(self._rotary_functions(forward)))
 
     def _rotary_functions(self, forward: Any) -> Iterator[tuple[Library | None, dict[str, str] | None]]:
         *_, function = None, *unwrapped(forward)
         for name in filter(_ROTARY_FUNCTION.search, getattr(getattr(function, "__code__", None), "co_names", ())):
-            if callable(value := function.__globals__.get(name)):  # type: ignore[union-attr]
+            if callable(value := function.__globals__.get(name)):
                 library = None if isinstance(value, torch.nn.Module) else library_of(value)
                 yield library, self._patches.get(f"{home_of(function)}:{name}")
 

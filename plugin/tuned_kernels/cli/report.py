@@ -52,7 +52,7 @@ def run(folder: Path) -> None:
     _show(("earlier run, not judged", "last written"), [[str(each.folder), each.updated_at or "-"] for each in earlier])
     if len(judged) > 1:
         print(f"These are the files of {len(judged)} different runs, and each is judged alone.\n")
-    verdicts = []
+    verdicts: list[bool] = []
     for each in judged:
         print(end="\n" * bool(verdicts))
         verdicts.append(_judge(each))

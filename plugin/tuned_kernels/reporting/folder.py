@@ -77,8 +77,12 @@ def _make_room(report: Report, folder: Path, is_newcomer: bool) -> bool:
 
 
 def _keeps_its_place(holder: Report, newcomer: Report) -> bool:
-    is_running = holder.process and holder.process != newcomer.process and provenance.is_running(holder.process)
-    return bool(is_running and (holder.steps or not newcomer.steps))
+    if holder.process is None or holder.process == newcomer.process:
+        return False
+    if newcomer.steps:
+        return bool(holder.steps) and provenance.is_running(holder.process)
+    # The newcomer may be a helper of the holder's job, on this host or another.
+    return provenance.is_running(holder.process) or (holder.updated_at or "") > (newcomer.started_at or "")
 
 
 def _withdraw(report: Report, folder: Path, but: Path) -> None:

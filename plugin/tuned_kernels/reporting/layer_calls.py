@@ -59,8 +59,8 @@ def _running_layers() -> list[weakref.ref[Any]]:
     layers: list[weakref.ref[Any]] = []
     frame: Any = sys._getframe(2)
     while frame is not None and len(layers) < _DEPTH:
-        if frame.f_code.co_qualname == "Module._call_impl":
-            layers.append(weakref.ref(frame.f_locals["self"]))
+        if frame.f_code.co_qualname == "Module._call_impl" and (layer := frame.f_locals.get("self")) is not None:
+            layers.append(weakref.ref(layer))
         frame = frame.f_back
     return layers
 

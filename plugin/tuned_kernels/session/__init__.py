@@ -41,7 +41,7 @@ class _Session:
 
     def begin(self) -> None:
         """Count the steps from zero, for a new report."""
-        self.reporter = Reporter(patches, self.membership, is_enabled, lambda: self.steps.count)
+        self.reporter: Reporter = Reporter(patches, self.membership, is_enabled, lambda: self.steps.count)
         self.steps: StepCounter = StepCounter(lambda: current().tuner, _freeze_now, self.reporter.wake)
 
 
@@ -69,6 +69,7 @@ def enable(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
 
 
 def _start(chosen: settings.Settings) -> None:
+    _session.reporter.finish()  # a script may have frozen the ops with the plugin off
     now = state.restart(chosen)
     now.journal.by_layer.start()
     _session.begin()
@@ -146,7 +147,7 @@ def _freeze_now(ends_warm_up: bool = True) -> None:
     _session.compiles.listen()
     try:
         if _session.membership.position().rank == 0:
-            notices.log_freeze(now, report())
+            notices.log_freeze(now, _session.reporter.build_unasked())
             if first and is_enabled():
                 notices.point_out_unused_globs(now, patches)
         if first and is_enabled():

@@ -12,6 +12,7 @@ from tuned_kernels.reporting.report import Report
 from tuned_kernels.state import State
 
 _IN_SHORT = {SMALL: "small", COMPILED: "compiled"}
+_REPLACED = "has been replaced"  # a call with such a reason goes to the library that has replaced the function
 
 
 def log_freeze(now: State, report: Report) -> None:
@@ -36,14 +37,14 @@ def _left(report: Report) -> list[str]:
     taken = {op for owner, ops in left.items() if owner != PYTORCH for op in ops}
     reasons: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for each in report.fallbacks:
-        reasons[each["op"]][each["reason"]] = each["calls"]
+        if not (each["op"] in taken and _REPLACED in each["reason"]):
+            reasons[each["op"]][each["reason"]] = each["calls"]
     for op, counts in reasons.items():
         calls, triton = sum(counts.values()), report.calls.get(op, {}).get("triton", 0)
-        if triton or op not in taken:
-            notes = [f"{calls} of {calls + triton} calls"] if triton else []
-            notes += [_IN_SHORT[reason] for reason in counts if len(counts) == 1 and reason in _IN_SHORT]
-            named = f"{op} ({', '.join(notes)})" if notes else op
-            left[PYTORCH] = [*(each for each in left[PYTORCH] if each != op), named]
+        notes = [f"{calls} of {calls + triton} calls"] if triton else []
+        notes += [_IN_SHORT[reason] for reason in counts if len(counts) == 1 and reason in _IN_SHORT]
+        named = f"{op} ({', '.join(notes)})" if notes else op
+        left[PYTORCH] = [*(each for each in left[PYTORCH] if each != op), named]
     return [f"left to {owner}: {', '.join(ops)}" for owner, ops in left.items()]
 
 

@@ -81,11 +81,22 @@ class Reporter:
     def say_if_idle(self, may_raise: bool) -> None:
         is_first, self._has_judged_idleness = not self._has_judged_idleness, True
         if is_first and notices.is_idle(current()):
-            notices.point_out_idleness(current(), self.build(), may_raise)
+            notices.point_out_idleness(current(), self.build_unasked(), may_raise)
 
     def build(self, model: torch.nn.Module | None = None) -> Report:
-        now = current()
         models = [each for find in self._patches.models for each in find()] if model is None else [model]
+        return self._build(models, by_layer=model is not None)
+
+    def build_unasked(self) -> Report:
+        """A model's class may override what the look at its layers calls, and the job must not die of that."""
+        try:
+            return self.build()
+        except Exception as error:
+            current().journal.note(f"the report does not say what is left to other libraries: {summarize(error)}")
+            return self._build([], by_layer=False)
+
+    def _build(self, models: list[torch.nn.Module], by_layer: bool) -> Report:
+        now = current()
         names = {id(layer): name for each in models for name, layer in each.named_modules()}
         claims = [claim for find in self._patches.claims for claim in find(models)]
         attribution = Attribution(names, claims, now.journal.by_layer)
@@ -101,7 +112,7 @@ class Reporter:
             versions=provenance.versions(),
             device=_device_name(now),
             owners=attribution.owners(),
-            layers=[] if model is None else attribution.layers(_ops()),
+            layers=attribution.layers(_ops()) if by_layer else [],
         )
 
     def _counts(self, now: State) -> dict[str, Any]:
@@ -149,7 +160,7 @@ class Reporter:
             counts = self._counts(now)
             phase = (now.freeze, len(now.journal.calls), len(now.tuner.slots), counts["steps"] > 0)
             if is_asked or not self._written or self._written[0] != phase:
-                report = self.build()
+                report = self.build_unasked() if is_asked else self.build()
             elif counts["updated_at"] != self._written[1].updated_at:
                 report = dataclasses.replace(self._written[1], **counts)
             else:

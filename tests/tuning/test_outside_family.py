@@ -42,7 +42,7 @@ def test_it_is_tuned_frozen_across_two_ranks_saved_and_reported(tmp_path):
     assert first.table_digest == second.table_digest is not None
     assert (first.tunings, second.tunings, second.misses, second.warnings) == (4, 0, 0, [])
     assert second.calls["scale"] == {"triton": 3, "torch": 0}
-    assert json.loads((tmp_path / "rank-1.json").read_text())["calls"]["scale"]["triton"] == 2
+    assert json.loads((tmp_path / "rank-1.json").read_text())["calls"]["scale"]["triton"] == 3
     saved = [each for each in json.loads((tmp_path / "table.json").read_text())["entries"] if "dtype" in each["key"]]
     assert {(each["key"]["dtype"], each["config"]["block"]) for each in saved} == {
         ("float32", 4096),

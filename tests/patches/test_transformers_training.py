@@ -45,7 +45,7 @@ def accelerator(folder, config, steps, *arguments, tuned=False, **variables):
 
 
 def check_reports(folder, world_size, train):
-    reports = [json.loads(path.read_text()) for path in (folder / "reports").iterdir()]
+    reports = [json.loads(path.read_text()) for path in (folder / "reports").glob("rank-*.json")]
     assert (len(reports), len({each["table_digest"] for each in reports})) == (world_size, 1)
     for report in reports:
         assert (report["steps"], report["frozen_at_step"], report["warnings"]) == (3, 2, [])

@@ -250,5 +250,5 @@ def test_a_few_ignored_tokens_among_many_are_computed_and_count_for_nothing(laun
     limit_chunks(300, 8, torch.bfloat16)
     target = torch.randint(8, (512,), device=DEVICE)
     target[7] = -100
-    check_head(randn(512, 8, dtype=torch.bfloat16), randn(8, 8, dtype=torch.bfloat16), None, target)
+    check_head(randn(512, 8, dtype=torch.bfloat16), randn(8, 8, dtype=torch.bfloat16), target)
     assert kernel_names(launches).count("scale_gradient") == 2

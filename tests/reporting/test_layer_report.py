@@ -99,6 +99,18 @@ def test_no_call_looks_for_its_layer_after_the_warm_up(ends_by, monkeypatch):
     assert tk.report().calls["rms_norm"] == {"triton": before + 1, "torch": 2}
 
 
+def test_a_process_that_only_infers_soon_stops_counting_by_layer_and_resumes_if_it_trains(monkeypatch):
+    monkeypatch.setattr(layer_calls, "_MOST_BEFORE_TRAINING", 2)
+    tk.enable()
+    model = norms(8, 8)
+    with torch.no_grad():
+        run([model[0]] * 3)
+        assert reporting_frames(lambda: run(model[:1])) == []
+    run([model[1]] * 3)
+    assert rows(model) == {"0": ("tuned-kernels", 2, 0), "1": ("tuned-kernels", 3, 0)}
+    assert tk.report().calls["rms_norm"]["triton"] == 7
+
+
 def test_like_layers_of_a_list_share_a_printed_row():
     tk.enable()
     model = torch.nn.ModuleDict({"blocks": norms(8, 8, 8, 8)})

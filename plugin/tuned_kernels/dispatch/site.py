@@ -79,6 +79,8 @@ class CallSite:
     def _call_new(self, constants: Hashable, operands: Sequence[Any]) -> Any:
         if any(map(is_in_flight, operands)):
             return self.call(constants, *map(arrived, operands))
+        if is_grad_enabled():
+            current().journal.by_layer.note_training()
         also = dtensor.types() if self._takes_dtensors else ()
         if reason := fallback.tensor_reason(*operands, also=also) or interception():
             return leave_to_torch(self._op, reason)

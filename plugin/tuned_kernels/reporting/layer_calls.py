@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 Outcome = tuple[str, str | None]  # an op, and the reason why a call went to PyTorch; None if it ran on Triton
 
-_MOST_CALLS = 50_000  # a process that only infers never reaches the freeze
+_MOST_CALLS = 50_000
+_MOST_BEFORE_TRAINING = 2000  # a process that only infers never reaches the freeze, and must not pay for long
 # The innermost layer may be no part of the model, like a loss that is made for one call. A hub function is two such.
 _DEPTH = 3
 
@@ -39,7 +40,7 @@ class _Count(int):
         tally = self.tally
         tally.owner.calls_left -= 1
         if tally.owner.calls_left < 0:
-            tally.owner.stop()
+            tally.owner.pause()
             return self + calls
         layers = _running_layers()
         key = tuple(map(id, layers))  # a layer has one weak reference while that is held, and may have no hash
@@ -71,13 +72,31 @@ class LayerCalls:
         self._calls = calls
         self._tallies: dict[Outcome, _Tally] = {}
         self._at_stop: dict[Outcome, int] | None = None
+        self._awaits_training = False
 
     def start(self) -> None:
         """Call this before the first call is counted."""
-        self.calls_left = _MOST_CALLS
-        self._calls.default_factory = lambda: _counted(0, _Tally(self))
+        self._awaits_training = True
+        self._resume(min(_MOST_BEFORE_TRAINING, _MOST_CALLS))
+
+    def note_training(self) -> None:
+        """A call that autograd follows has been met."""
+        if self._awaits_training:
+            self._awaits_training = False
+            self._resume(_MOST_CALLS)
 
     def stop(self) -> None:
+        self._awaits_training = False
+        self.pause()
+
+    def _resume(self, calls: int) -> None:
+        tallies = self._tallies or self._live_tallies()
+        self.calls_left, self._tallies, self._at_stop = calls, {}, None
+        self._calls.default_factory = lambda: _counted(0, _Tally(self))
+        for outcome, count in dict(self._calls).items():
+            self._calls[outcome] = _counted(count, tallies.get(outcome) or _Tally(self))
+
+    def pause(self) -> None:
         if self._at_stop is None:
             self.calls_left, self._calls.default_factory = 0, int
             self._tallies = self._live_tallies()

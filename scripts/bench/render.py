@@ -8,12 +8,12 @@ from statistics import geometric_mean
 from typing import Any
 
 import matplotlib.pyplot as plt
-from matplotlib.ticker import ScalarFormatter
 
 DOCS = Path(__file__).parents[2] / "docs"
 PEERS = ("PyTorch", "torch.compile", "Liger", "fla", "cuDNN")
 NAMES = {"rms": "RMSNorm", "layer": "LayerNorm", "l2": "L2Norm", "add": "add + RMSNorm", "gated": "gated RMSNorm"}
-STEP_VARIANTS = ("ours", "ours, fused head", "stock", "torch.compile", "Liger")
+STEP_VARIANTS = ("ours, fused head", "ours", "stock", "Liger", "torch.compile")
+PROFILED = ("matrix products", "attention", "optimizer", "our kernels")
 
 
 def load(name: str, suite: str | None = None) -> list[dict[str, Any]]:
@@ -96,8 +96,11 @@ def embedding(field: str, columns: tuple[str, ...]) -> str:
     return table(("table", "tokens", "ids", *columns), rows)
 
 
-def timed_steps(suite: str) -> list[dict[str, Any]]:
-    return [row for row in load("steps", suite) if "model" in row]
+def of_jobs(field: str) -> list[dict[str, Any]]:
+    """The rows of the training jobs that have this field, each with its job's title."""
+    rows = json.loads((DOCS / "figures" / "steps.json").read_text())["rows"]
+    titles = {row["suite"]: row["model"] for row in rows if "stock" in row.get("results", ())}
+    return [row | {"model": titles[row["suite"]]} for row in rows if field in row and row["suite"] in titles]
 
 
 def cells(row: dict[str, Any], field: str, names: Iterable[str]) -> list[str]:
@@ -106,17 +109,29 @@ def cells(row: dict[str, Any], field: str, names: Iterable[str]) -> list[str]:
     return [f"{row[field][name] / unit:.1f}" if name in row[field] else "" for name in names]
 
 
-def steps(field: str) -> str:
-    rows = [
-        [row["model"], row["tokens"], *cells(row, field, STEP_VARIANTS)]
-        for row in (*timed_steps("qwen3"), *timed_steps("fused"))
-    ]
-    return table(("model", "tokens", *STEP_VARIANTS), rows)
+def steps(field: str, variants: tuple[str, ...]) -> str:
+    rows = ([row["model"], row["tokens"], *cells(row, field, variants)] for row in of_jobs(field))
+    return table(("job", "tokens", *variants), rows)
+
+
+def profiles() -> str:
+    def times(ms: dict[str, float]) -> list[str]:
+        named = [ms.get(kind, 0) for kind in PROFILED]
+        return [f"{each:.1f}" for each in (*named, ms["all"] - sum(named))]
+
+    rows = ([row["model"], row["profile"], *times(row["gpu_ms"])] for row in of_jobs("profile"))
+    return table(("job", "tokens", *PROFILED, "all else"), rows)
 
 
 def families() -> str:
-    (ms,) = (row["ms"] for row in load("steps", "qwen3") if "families" in row)
+    (ms,) = (row["ms"] for row in load("steps", "families"))
     return table(ms, [[f"{each:.1f}" for each in ms.values()]])
+
+
+def generation() -> str:
+    variants = ("ours", "stock", "norms and embedding only")
+    rows = ([row["model"], *(f"{row['ms'][name]:.2f}" for name in variants)] for row in load("steps", "generation"))
+    return table(("model", *variants), rows)
 
 
 def megatron() -> str:
@@ -195,13 +210,23 @@ def plot_bandwidth() -> None:
 
 
 def plot_steps() -> None:
-    figure, panel = plt.subplots(figsize=(6, 3.6), layout="constrained")
-    rows = timed_steps("qwen3")
-    for name in STEP_VARIANTS:
-        panel.semilogx([row["tokens"] for row in rows], [row["ms"][name] for row in rows], ".-", base=2, label=name)
-    panel.set(title="Qwen3-0.6B", xlabel="tokens", ylabel="ms for a step", ylim=(0, None))
-    panel.xaxis.set_major_formatter(ScalarFormatter())
-    panel.legend()
+    figure, panels = plt.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
+    rows = [row for row in of_jobs("ms") if row["suite"] == "qwen3"]
+    bars = (
+        ("stock", "stock", "#9e9e9e"),
+        ("Liger", "Liger", "#e69f00"),
+        ("torch.compile", "torch.compile", "#56b4e9"),
+        ("ours, fused head", "tuned-kernels", "#00694e"),
+    )
+    for panel, field, title in zip(panels, ("ms", "peak_bytes"), ("Step time, ms", "Peak memory, GiB"), strict=True):
+        for place, (name, label, color) in enumerate(bars):
+            heights = [float(cells(row, field, [name])[0]) for row in rows]
+            places = [index + (place - 1.5) * 0.22 for index in range(len(rows))]
+            panel.bar_label(panel.bar(places, heights, 0.21, color=color, label=label), fmt="%.0f", fontsize=8)
+        panel.set_xticks(range(len(rows)), [f"{row['tokens']:,}" for row in rows])
+        panel.set(title=title, xlabel="tokens in a step of Qwen3-0.6B", yticks=[])
+        panel.spines[["top", "right", "left"]].set_visible(False)
+    panels[1].legend(frameon=False)
     figure.savefig(DOCS / "figures" / "steps.png")
 
 
@@ -210,8 +235,10 @@ def main() -> None:
     plot_steps()
     plot_retuning()
     tables = {
-        "steps": steps("ms"),
-        "step memory": steps("peak_bytes"),
+        "steps": steps("ms", (*STEP_VARIANTS, "norms and embedding only", "floor")),
+        "step memory": steps("peak_bytes", STEP_VARIANTS),
+        "profiles": profiles(),
+        "generation": generation(),
         "families": families(),
         "megatron": megatron(),
         "retuning": retuning(),

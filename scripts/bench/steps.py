@@ -119,15 +119,22 @@ def beside_peers(job: Job) -> Rows:
 
 
 def profile(run: Callable[[], Any]) -> dict[str, float]:
-    """The GPU's milliseconds in all, and for the kinds of kernel that take the most."""
+    """The GPU's milliseconds in all, and for the kinds of kernel that take the most.
+
+    A dependent launch starts while the kernel before it runs, and counts only from that one's end.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run().item()
+    kernels = [each for each in profiler.events() if each.device_type == torch.autograd.DeviceType.CUDA]
     ms: Counter[str] = Counter()
-    for event in profiler.key_averages():
-        name = event.key.replace("at::native::", "").replace("(anonymous namespace)::", "").removeprefix("void ")
-        kind = next((kind for kind, words in _KINDS.items() if any(word in name for word in words)), name[:120])
-        ms[kind] += event.device_time_total / 1000
-    return {"all": ms.total(), **dict(ms.most_common(14))}
+    busy_until = 0.0
+    for kernel in sorted(kernels, key=lambda each: each.time_range.start):
+        name = kernel.name.replace("at::native::", "").replace("(anonymous namespace)::", "").removeprefix("void ")
+        other = "our kernels" if name.isidentifier() else name[:80]
+        kind = next((kind for kind, words in _KINDS.items() if any(word in name for word in words)), other)
+        start, busy_until = max(kernel.time_range.start, busy_until), max(kernel.time_range.end, busy_until)
+        ms[kind] += (busy_until - start) / 1000
+    return {"all": ms.total(), **dict(ms.most_common(12))}
 
 
 def families() -> Rows:

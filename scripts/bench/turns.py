@@ -1,6 +1,7 @@
 """Time whole steps. The variants take turns in one process, since the host's speed drifts."""
 
 import fnmatch
+import gc
 import math
 import random
 import statistics
@@ -46,6 +47,7 @@ def take(runs: dict[str, tuple[Swaps, Callable[[], Any]]], seconds: float) -> di
     times: dict[str, list[float]] = {name: [] for name in runs}
     first, *others = runs
     peaks, results = {}, {}
+    gc.freeze()  # or a full collection, over all that torch.compile has made, would stall some variant's turn
     order, deadline = random.Random(0), float("inf")
     while len(times[first]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         for name in order.sample([first, *others], 1 + len(others)):
@@ -61,6 +63,7 @@ def take(runs: dict[str, tuple[Swaps, Callable[[], Any]]], seconds: float) -> di
         if len(times[first]) >= _FEWEST_ROUNDS:
             close = [name for name in others if not _is_settled(*_log_ratio(times[name], times[first]))]
             others = close or others
+    gc.unfreeze()
     use(runs[first][0])
     ratios = {name: _log_ratio(each, times[first]) for name, each in times.items()}
     typical_ms = statistics.median(times[first][1:]) * 1000

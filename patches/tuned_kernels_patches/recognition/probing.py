@@ -1,5 +1,6 @@
 """Find the formula that a call computes, by running the stock code on small seeded tensors in place of its own."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -22,6 +23,13 @@ class Failed(Declined):
     """The code has raised an error on a probe's tensors."""
 
 
+class _Thread(threading.local):
+    is_probing = False  # so a patch that the stock code reaches must stand aside, and count nothing
+
+
+thread = _Thread()
+
+
 def recognise(pattern: Pattern, stock: Stock, operands: Operands) -> Match:
     """Only the operands' shapes, dtypes and devices are read. Raises `Declined`."""
     device = next(iter(operands.values())).device
@@ -35,9 +43,9 @@ def in_isolation(probe: Callable[[], Found]) -> Found:
     Whatever stops the probe is raised as `Declined`, but for a lack of memory. That says nothing of the code, and the
     call itself needs more than its probe.
     """
-    with ThreadPoolExecutor(1, "tuned-kernels-probe") as thread:
+    with ThreadPoolExecutor(1, "tuned-kernels-probe", setattr, (thread, "is_probing", True)) as pool:
         try:
-            return thread.submit(probe).result()
+            return pool.submit(probe).result()
         except (Declined, torch.OutOfMemoryError, MemoryError):
             raise
         except Stopped as stopped:

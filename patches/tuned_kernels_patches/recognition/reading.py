@@ -4,11 +4,12 @@ import builtins
 import dis
 import inspect
 from collections.abc import Hashable, Iterator
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
+from tuned_kernels.patching.code import codes, stock_code
 from tuned_kernels.patching.registry import Declined
 
 ASKING_FOR_ATTRIBUTES = frozenset({"getattr", "hasattr", "AttributeError", "__dict__", "__getattr__"})
@@ -22,7 +23,13 @@ _REASONS_BY_NAME = {
     "is_inference_mode_enabled": "depends on the grad mode",
     "manual_seed": "seeds the random numbers",
     "random": "draws random numbers",
+    "__setattr__": "changes its module",
+    "__delattr__": "changes its module",
 }
+# A mode sees none of these functions of torch's, so the probe could not stop them, and a swap would drop their effects.
+_MODULES_WITH_EFFECTS = ("torch.cuda", "torch.accelerator", "torch.serialization", "torch.random", "torch.profiler")
+_QUESTIONS, _COMMANDS = ("is_", "get_", "current_"), ("set_", "use_", "clear_")
+_WRITES_TO_A_DICT = {"STORE_SUBSCR", "DELETE_SUBSCR", "update", "setdefault", "pop"}
 _REASONS_BY_INSTRUCTION = {
     "STORE_ATTR": "changes its module",
     "DELETE_ATTR": "changes its module",
@@ -91,6 +98,7 @@ def read(function: Any, owner: type | None) -> Code:
     """Read a function, its helpers, and the methods of `owner` that it calls."""
     code, waiting, seen = Code(), [function], set()
     try:
+        _check_class(owner)
         while waiting:
             if id(function := waiting.pop()) not in seen:
                 seen.add(id(function))
@@ -98,6 +106,16 @@ def read(function: Any, owner: type | None) -> Code:
     except Declined as declined:
         code.fallback_reason = str(declined)
     return code
+
+
+def _check_class(owner: type | None) -> None:
+    """The probe makes a twin of the layer, which holds only the attributes that the code names."""
+    if hasattr(owner, "__del__"):
+        raise Declined("it has a __del__, which a probe would set off")
+    for name in ("__getattr__", "__getattribute__") if owner else ():
+        usual = inspect.getattr_static(torch.nn.Module, name)
+        if inspect.getattr_static(owner, name, usual) is not usual:
+            raise Declined("it looks its attributes up in a way of its own")
 
 
 def _read_function(function: Any, code: Code) -> list[Any]:
@@ -113,12 +131,15 @@ def _read_function(function: Any, code: Code) -> list[Any]:
     names = code.attributes
     outside = [code.get(cell, "cell_contents") for cell in function.__closure__ or ()]
     outside += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for each in _codes(function.__code__):
+    for each in codes(stock_code(function)):
         for name in sorted(_REASONS_BY_NAME.keys() & each.co_names):
             raise Declined(f"it {_REASONS_BY_NAME[name]}")
         names.update(constant for constant in each.co_consts if isinstance(constant, str) and constant.isidentifier())
         module = None  # that the last instruction loaded
-        for instruction in dis.get_instructions(each):
+        instructions = list(_reachable(each, function))
+        if "__dict__" in each.co_names and _WRITES_TO_A_DICT & {*each.co_names, *(x.opname for x in instructions)}:
+            raise Declined("it changes its module")
+        for instruction in instructions:
             step, name = instruction.opname, instruction.argval
             if step in _REASONS_BY_INSTRUCTION:
                 raise Declined(f"it {_REASONS_BY_INSTRUCTION[step]}")
@@ -138,6 +159,41 @@ def _read_function(function: Any, code: Code) -> list[Any]:
     return [value for value in outside if not _is_harmless(value)]
 
 
+def _reachable(code: CodeType, function: FunctionType) -> Iterator[dis.Instruction]:
+    """The instructions, but for branches that a global flag rules out, as `if is_torch_npu_available():` does.
+
+    The flag itself is still read, so the guard notices when it changes.
+    """
+    steps = list(dis.get_instructions(code))
+    jumps = [(each.offset, each.argval) for each in steps if each.opcode in dis.hasjrel]
+    skipped, flag = range(0), _MISSING  # the value that the last instructions have loaded, if it is known
+    for step in steps:
+        if step.offset in skipped:
+            continue
+        yield step
+        flag = _MISSING if step.is_jump_target else flag
+        if step.opname == "LOAD_GLOBAL":
+            flag = function.__globals__.get(step.argval, _MISSING)
+        elif step.opname == "CALL" and step.arg == 0:
+            flag = _returned_flag(flag)
+        elif step.opname not in ("PRECALL", "PUSH_NULL", "TO_BOOL"):
+            if type(flag) is bool and step.opname.startswith("POP_JUMP") and step.opname.endswith(str(flag).upper()):
+                branch = range(step.offset + 1, step.argval)
+                is_entered = any(source not in branch and target in branch for source, target in jumps)
+                has_handler = any(each.opname == "PUSH_EXC_INFO" and each.offset in branch for each in steps)
+                skipped = range(0) if is_entered or has_handler else branch
+            flag = _MISSING
+
+
+def _returned_flag(function: Any) -> Any:
+    """The value of the global that a function returns, if that is all that it does."""
+    if type(function) is not FunctionType:
+        return _MISSING
+    steps = [each for each in dis.get_instructions(function) if each.opname not in ("RESUME", "NOP")]
+    is_plain = [each.opname for each in steps] == ["LOAD_GLOBAL", "RETURN_VALUE"]
+    return function.__globals__.get(steps[0].argval, _MISSING) if is_plain else _MISSING
+
+
 def _look_up(holder: Any, name: str, code: Code) -> Any:
     value = code.get(holder, name)
     if isinstance(holder, _Globals) and name not in vars(holder):
@@ -146,9 +202,17 @@ def _look_up(holder: Any, name: str, code: Code) -> Any:
         return None
     if holder is torch.nn.functional and hasattr(torch, name):  # such a function calls the operator of its name
         _look_up(torch, name, code)
+    if _is_torch_function(value) and _has_effects(value):
+        raise Declined(f"it calls {name}, whose effect a swap would drop")
     if not (_is_harmless(value) or (isinstance(value, FunctionType) and not isinstance(holder, ModuleType))):
         raise Declined(f"it uses {name}, which is not plain PyTorch")
     return value
+
+
+def _has_effects(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    is_question = name.startswith(_QUESTIONS)
+    return name.startswith(_COMMANDS) or (function.__module__.startswith(_MODULES_WITH_EFFECTS) and not is_question)
 
 
 def _is_distributed(value: Any) -> bool:
@@ -188,8 +252,9 @@ def _methods(owner: type | None, names: set[str]) -> list[Any]:
     return [getattr(each, "__func__", None) or getattr(each, "fget", each) for each in values if not is_constant(each)]
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
+def held_by(cell: CellType) -> Any:
+    """None if the cell is empty."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None

@@ -48,8 +48,6 @@ class Reader:
 
     def _read(self) -> None:
         self.code = reading.read(self._function or self._kind.forward, self._kind)
-        if self._kind.__getattr__ is not torch.nn.Module.__getattr__:
-            self.code.fallback_reason = "it looks its attributes up in a way of its own"
         self._shared = [*self.code.attributes, *(() if self._function else ["forward"])]
         self._read_outside = operator.attrgetter("__class__", *self.code.paths)
         self._parts = self._present_parts()

@@ -26,6 +26,9 @@ class LiveLayers:
     def watch(self, model: torch.nn.Module) -> None:
         self._watched[id(model)] = model
 
+    def watched(self) -> list[torch.nn.Module]:
+        return list(self._watched.values())
+
     def follow_class(self, layer: torch.nn.Module) -> None:
         """A hook keeps the forward that it found, patched or stock. Give it the one that the class has now."""
         name, own = _own_forward(layer)
@@ -39,7 +42,7 @@ class LiveLayers:
         """A row of the report for each patched class whose instances run another library's forward."""
         kept: Counter[tuple[type, str]] = Counter()
         patched = [patch.replacement for patch in self._registry.applied()]
-        for layer in {id(each): each for model in list(self._watched.values()) for each in model.modules()}.values():
+        for layer in {id(each): each for model in self.watched() for each in model.modules()}.values():
             own = _own_forward(layer)[1]
             if own and (current := _class_forward(layer)) in patched and getattr(own, "__func__", None) is not current:
                 kept[type(layer), str(getattr(inspect.unwrap(own), "__module__", "another library"))] += 1

@@ -10,7 +10,7 @@ import torch
 from tuned_kernels.patching.registry import Declined, Registry
 from tuned_kernels_patches.recognition import engine
 from tuned_kernels_patches.recognition.norms import NORMS
-from tuned_kernels_patches.transformers.classes import decline_other_kernels, names_in, patch_name
+from tuned_kernels_patches.transformers.classes import builds_layers, decline_other_kernels, names_in, patch_name
 
 _TELLTALES = {"rsqrt", "rms_norm", "layer_norm"}
 _FUNCTIONS = ("l2norm", "l2_norm")
@@ -49,14 +49,6 @@ def _swap(owner: type, patch: str, forward: Any) -> Any:
     decline_other_kernels(forward)
     if "forward" in names_in(owner, "forward"):
         raise Declined("it calls the forward of its base class, which has a patch of its own")
-    if _builds_layers(owner):
+    if builds_layers(owner):
         raise Declined("it holds other layers, whose norms have patches of their own")
     return engine.for_forward(NORMS, owner, patch, forward)
-
-
-def _builds_layers(owner: type) -> bool:
-    known = vars(torch.nn) | getattr(sys.modules.get(owner.__module__), "__dict__", {})
-    named = (known.get(name) for name in names_in(owner, "__init__"))
-    return any(
-        isinstance(each, type) and issubclass(each, torch.nn.Module) and each not in owner.__mro__ for each in named
-    )

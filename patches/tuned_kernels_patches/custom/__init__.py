@@ -1,0 +1,88 @@
+"""The norms of any model, whoever defines its classes.
+
+Each class is searched once, when its first instance is built or unpickled. `searching` follows its code to the helpers
+that it names, and `norms` offers patches for what it finds. `direct_calls` stands in for `F.rms_norm` and
+`F.layer_norm`, and `pickling` keeps a class that is pickled by value free of the plugin.
+"""
+
+import functools
+import inspect
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from tuned_kernels.patching.registry import Registry
+from tuned_kernels.reporting.journal import summarize
+from tuned_kernels.runtime.torch_internals import never_traced
+from tuned_kernels.state import current
+from tuned_kernels_patches.custom.norms import Norms
+from tuned_kernels_patches.custom.searching import has_own_patches
+from tuned_kernels_patches.transformers.classes import is_for_transformers
+
+_WATCHERS = {"custom.models": "__init__", "custom.models.loaded": "__setstate__"}
+
+
+class Models:
+    def __init__(self, registry: Registry) -> None:
+        self._registry, self._norms = registry, Norms(registry)
+        self._searched: set[int] = set()  # the ids of classes, which a weak set would take longer to look up
+        self._lock = threading.RLock()
+        for name, method in _WATCHERS.items():
+            registry.offer(name, f"torch.nn.modules.module:Module.{method}", functools.partial(self._watching, name))
+
+    def search(self, layers: Iterable[torch.nn.Module], in_transformers: bool = False) -> None:
+        """`in_transformers` says that a Transformers model holds these layers, which decides their patches' names."""
+        with self._lock:
+            for kind in map(type, layers):
+                if id(kind) not in self._searched:
+                    self._searched.add(id(kind))
+                    weakref.finalize(kind, self._searched.discard, id(kind)).atexit = False
+                    self._search(kind, in_transformers)
+
+    def replaced_since(self) -> list[dict[str, str]]:
+        """A row of the report for each class that has lost its patch, as one does that is unpickled by value again."""
+        return [
+            {
+                "name": f"{patch.name}.replaced",
+                "target": patch.target,
+                "state": "skipped",
+                "reason": "its class has been given another forward since, as happens when cloudpickle loads it again",
+            }
+            for patch in self._registry.applied()
+            if patch.name.startswith(("custom.", "transformers.custom."))
+            and patch.target.endswith(".forward")
+            and patch.owner
+            and not _wraps(vars(patch.owner).get("forward"), patch.replacement)
+        ]
+
+    def _search(self, kind: type, in_transformers: bool) -> None:
+        try:
+            for owner in kind.__mro__:
+                if not has_own_patches(owner.__module__):
+                    prefix = "transformers.custom" if in_transformers or is_for_transformers(owner) else "custom"
+                    self._norms.offer(prefix, owner)
+        except Exception as error:  # a stranger's class can raise anything, and its model must still be built
+            current().journal.warn(f"the class {kind.__qualname__} cannot be searched for norms: {summarize(error)}")
+
+    def _watching(self, name: str, original: Callable[..., None]) -> Callable[..., None]:
+        searched = self._searched
+
+        @functools.wraps(original)
+        def method(layer: Any, /, *args: Any, **kwargs: Any) -> None:
+            original(layer, *args, **kwargs)
+            # The compiler wraps both methods for good, so this one may still be called after `disable()`.
+            if is_dynamo_compiling() or id(type(layer)) in searched or not self._registry.is_in_force(name, method):
+                return
+            search = never_traced(self.search) if "torch._dynamo" in sys.modules else self.search
+            search([layer])
+
+        return method
+
+
+def _wraps(function: Any, inner: Any) -> bool:
+    return inspect.unwrap(function, stop=lambda each: each is inner) is inner

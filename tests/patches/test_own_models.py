@@ -171,6 +171,12 @@ def test_a_call_among_other_work_is_swapped_however_it_is_spelt(call, load):
     assert (sum(kernel_calls().values()), tk.report().fallbacks) == (1, [])
 
 
+def test_a_norm_that_is_written_out_among_other_work_gets_a_row(load):
+    tk.enable()
+    (module := load(LAYER.format("x * torch.rsqrt(x.square().mean(-1, keepdim=True))"))).Layer()
+    assert "among other work" in rows_of(module)["custom.Layer.forward"]["reason"]
+
+
 def test_a_layer_that_is_more_than_a_norm_still_has_its_direct_call_swapped(load):
     source = """
     class ModulatedNorm(nn.Module):

@@ -31,9 +31,9 @@ class Norms:
         elif not searching.kernel_library(owner.__module__):
             for function in searching.with_helpers(searching.methods(owner)):
                 if function not in self._offered:
-                    self._offer_function(prefix, function)
+                    self._offer_function(prefix, owner, function)
 
-    def _offer_function(self, prefix: str, function: FunctionType) -> None:
+    def _offer_function(self, prefix: str, owner: type, function: FunctionType) -> None:
         name = f"{prefix}.{function.__qualname__.rpartition('<locals>.')[2]}"
         if direct_calls.are_in(function) or direct_calls.are_out_of_reach(function):
             self._offered.add(function)
@@ -42,6 +42,9 @@ class Norms:
             self._offered.add(function)
             target = f"{function.__module__}:{function.__name__}"
             self._registry.offer_function(name, target, _swap_function, lambda _: None)
+        elif {"rsqrt", "mean"} <= {*function.__code__.co_names} and not any(map(_may_be_a_norm, owner.__mro__)):
+            self._offered.add(function)
+            self._registry.offer_method(name, code.holder(function), "__code__", _decline)
 
 
 def _may_be_a_norm(owner: type) -> bool:
@@ -105,6 +108,10 @@ def _redirect(function: FunctionType, patch: str, _: None) -> code.Edit:
     if not direct_calls.are_in(function):
         raise Declined("it has PyTorch's norm from an enclosing function, and only a global can be redirected")
     return code.Edit(function, direct_calls.redirected(patch, function))
+
+
+def _decline(patch: str, _: None) -> None:
+    raise Declined("it seems to write a norm out among other work; a layer of its own, or F.rms_norm, would be swapped")
 
 
 def _swap_function(patch: str, function: Any) -> Any:

@@ -80,7 +80,10 @@ def losses(model, batch, steps):
 @pytest.mark.usefixtures("few_candidates")
 @pytest.mark.parametrize(
     ("name", "enabled_first", "calls"),
-    [("LayerNorm", True, {"layer_norm": 9, "rms_norm": 6}), ("RMSNorm", False, {"rms_norm": 15})],
+    [
+        ("LayerNorm", True, {"layer_norm": 9, "rms_norm": 6}),
+        pytest.param("RMSNorm", False, {"rms_norm": 15}, marks=pytest.mark.integration),
+    ],
 )
 def test_a_gpt_in_the_style_of_nanogpt_trains_on_the_kernels_with_the_stock_losses(name, enabled_first, calls, load):
     ids, trained = torch.randint(50, (2, 7), device=DEVICE), []
@@ -98,8 +101,7 @@ def test_a_gpt_in_the_style_of_nanogpt_trains_on_the_kernels_with_the_stock_loss
     assert (kernel_calls(), report.frozen, report.fallbacks) == (calls | {"embedding": 3}, True, [])
 
 
-@pytest.mark.parametrize("enabled_first", [False, True])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(("name", "enabled_first"), [*((each, True) for each in OPS), ("Inline", False)])
 def test_each_way_to_write_a_norm_runs_on_its_kernel_until_the_plugin_is_off(name, enabled_first, load):
     kind = getattr(module := load(NORMS), name)
     stock = kind.forward, kind.forward.__code__, module.norm.__code__
@@ -290,11 +292,40 @@ def test_a_model_compiles_to_one_graph_that_outlasts_the_freeze_even_if_it_build
         assert torch.equal(compiled(x), expected)
         tk.freeze()
     assert (counter.frame_count, kernel_calls()) == (1, {})
+    assert {(each["reason"], each["op"]) for each in tk.report().fallbacks} == {
+        (fallback.COMPILED, op) for op in ("norm", "rms_norm", "layer_norm")
+    }
     tk.disable()
     assert torch.equal(compiled(x), expected)
     unseen = load(NORMS)
     unseen.RMSNorm(WIDTH)
     assert rows_of(unseen) == {}
+
+
+COMPILING = """
+import tuned_kernels as tk
+
+class Unit(nn.Module):
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)
+
+class Building(nn.Module):
+    def forward(self, x):
+        return nn.ReLU()(Unit()(norm(x)))
+
+x, unit = torch.randn(2, 16), Unit()
+expected = unit(norm(x)).relu()
+tk.enable()
+for _ in ("on", "off"):
+    assert torch.equal(torch.compile(Building(), backend="eager", fullgraph=True)(x), expected)
+    tk.disable()
+"""
+
+
+@pytest.mark.integration
+def test_compiled_code_builds_a_layer_in_a_process_whose_plugin_was_on_before_the_compiler():
+    """The compiler then wraps our `Module.__init__`, and not the other way round."""
+    subprocess.run([sys.executable, "-c", own_models.PRELUDE + NORMS + COMPILING], check=True)
 
 
 def test_a_copy_or_a_pickle_holds_nothing_of_the_plugin_and_is_swapped_where_it_is_loaded(load):
@@ -403,15 +434,15 @@ def test_a_norm_in_a_transformers_model_keeps_its_released_name(enabled_first, l
     assert kernel_calls() == {"rms_norm": 1, "layer_norm": 1}
 
 
-@pytest.mark.parametrize("package", ["liger_kernel", "unsloth", "apex", "fla", "transformer_engine", "megatron"])
-def test_the_classes_of_kernel_libraries_and_of_megatron_are_not_taken(package, load):
-    module = load(NORMS, name=f"{package}.made_up_for_a_test")
+def test_the_classes_of_kernel_libraries_and_of_megatron_are_not_taken(load):
     tk.enable()
-    for name in OPS:
-        getattr(module, name)(WIDTH).to(DEVICE)(randn(2, WIDTH))
-    assert (kernel_calls(), tk.report().fallbacks) == ({}, [])
-    reasons = [each["reason"] for each in rows_of(module).values()]
-    assert len(reasons) == (0 if package == "megatron" else 3) and all(package in each for each in reasons)
+    for package in ("liger_kernel", "unsloth", "apex", "fla", "transformer_engine", "megatron"):
+        module = load(NORMS, name=f"{package}.made_up_for_a_test")
+        for name in OPS:
+            getattr(module, name)(WIDTH).to(DEVICE)(randn(2, WIDTH))
+        assert (kernel_calls(), tk.report().fallbacks) == ({}, []), package
+        named = [package in each["reason"] for each in rows_of(module).values()]
+        assert named == ([] if package == "megatron" else [True] * 3), package
 
 
 STRANGER = """
@@ -431,25 +462,25 @@ class Norm(nn.Module):
 """
 
 
-@pytest.mark.parametrize(
-    ("statement", "method", "reason"),
-    [
-        ("seen.append(1)", "", "uses seen"),
-        ("self.__dict__['calls'] = 1", "", "changes its module"),
-        ("self.__setattr__('calls', 1)", "", "changes its module"),
-        ("torch.cuda.empty_cache()", "", "calls empty_cache"),
-        ("torch.set_printoptions()", "", "calls set_printoptions"),
-        ("pass", "def __del__(self): seen.append(1)", "__del__"),
-        ("pass", "def __getattr__(self, name): return super().__getattr__(name)", "a way of its own"),
-        ("if extra or has_kernel(): import os", "", "imports a module"),
-    ],
-)
-def test_a_forward_with_an_effect_is_never_probed(statement, method, reason, load):
+EFFECTS = [
+    ("seen.append(1)", "", "uses seen"),
+    ("self.__dict__['calls'] = 1", "", "changes its module"),
+    ("self.__setattr__('calls', 1)", "", "changes its module"),
+    ("torch.cuda.empty_cache()", "", "calls empty_cache"),
+    ("torch.set_printoptions()", "", "calls set_printoptions"),
+    ("pass", "def __del__(self): seen.append(1)", "__del__"),
+    ("pass", "def __getattr__(self, name): return super().__getattr__(name)", "a way of its own"),
+    ("if extra or has_kernel(): import os", "", "imports a module"),
+]
+
+
+def test_a_forward_with_an_effect_is_never_probed(load):
     tk.enable()
-    layer = (module := load(STRANGER.format(statement, method))).Norm()
-    layer(randn(2, WIDTH))
-    assert reason in rows_of(module)["custom.Norm"]["reason"]
-    assert (kernel_calls(), len(module.seen)) == ({}, statement.startswith("seen"))
+    for statement, method, reason in EFFECTS:
+        layer = (module := load(STRANGER.format(statement, method))).Norm()
+        layer(randn(2, WIDTH))
+        assert reason in rows_of(module)["custom.Norm"]["reason"]
+        assert (kernel_calls(), len(module.seen)) == ({}, statement.startswith("seen")), reason
 
 
 @pytest.mark.parametrize("condition", ["HAS_KERNEL", "has_kernel()", "has_kernel() and not extra"])

@@ -70,16 +70,18 @@ class Models:
             current().journal.warn(f"the class {kind.__qualname__} cannot be searched for norms: {summarize(error)}")
 
     def _watching(self, name: str, original: Callable[..., None]) -> Callable[..., None]:
-        searched = self._searched
+        def notice(layer: torch.nn.Module) -> None:
+            # The compiler wraps both methods for good, so ours may still be called after `disable()`.
+            if id(type(layer)) not in self._searched and self._registry.is_in_force(name, method):
+                search = never_traced(self.search) if "torch._dynamo" in sys.modules else self.search
+                search([layer])
 
+        # The compiler traces this where compiled code builds a layer, and can take only functions in its closure.
         @functools.wraps(original)
         def method(layer: Any, /, *args: Any, **kwargs: Any) -> None:
             original(layer, *args, **kwargs)
-            # The compiler wraps both methods for good, so this one may still be called after `disable()`.
-            if is_dynamo_compiling() or id(type(layer)) in searched or not self._registry.is_in_force(name, method):
-                return
-            search = never_traced(self.search) if "torch._dynamo" in sys.modules else self.search
-            search([layer])
+            if not is_dynamo_compiling():
+                notice(layer)
 
         return method
 

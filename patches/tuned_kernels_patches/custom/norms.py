@@ -88,12 +88,12 @@ def _swap(owner: type, patch: str, held: Any) -> Any:
     if library := searching.kernel_library(owner.__module__) or searching.kernel_library(stock.__module__):
         raise Declined(f"it keeps the kernel that {library} gave it")
     if not direct_calls.are_in(stock):
-        swapped = pickling.by_value_as_stock(owner, stock, engine.for_forward(NORMS, owner, patch, stock))
+        swapped = pickling.by_value_as_stock(NORMS.op, stock, engine.for_forward(NORMS, owner, patch, stock))
     else:  # the recogniser falls back on this copy, so a call that it leaves alone still has its norm swapped
         swapped = code.copy_with(stock, direct_calls.redirected(patch, stock))
         if _has_work_to_fuse(stock) and not searching.calls_children(owner, stock):
             with contextlib.suppress(Declined):
-                swapped = pickling.by_value_as_stock(owner, stock, engine.for_forward(NORMS, owner, patch, swapped))
+                swapped = pickling.by_value_as_stock(NORMS.op, stock, engine.for_forward(NORMS, owner, patch, swapped))
     vars(swapped)["__wrapped__"] = held  # by which the registry knows it for a wrapper
     return swapped
 
@@ -115,4 +115,4 @@ def _decline(patch: str, _: None) -> None:
 
 
 def _swap_function(patch: str, function: Any) -> Any:
-    return pickling.by_value_as_stock(function, function, engine.for_function(NORMS, patch, function))
+    return pickling.by_value_as_stock(NORMS.op, function, engine.for_function(NORMS, patch, function))

@@ -213,3 +213,14 @@ def test_a_patched_bag_can_be_converted(convert):
     expected = layer(ids)
     tk.enable()
     torch.testing.assert_close(convert(layer, ids.flip(0))(ids), expected)
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
+def test_compiled_code_may_build_a_norm_itself(kind):
+    def normalize(x):
+        return kind(8, elementwise_affine=False)(x)
+
+    expected = normalize(x := torch.randn(2, 8, device=DEVICE))
+    tk.enable()
+    torch.testing.assert_close(torch.compile(normalize, backend="eager", fullgraph=True)(x), expected)
+    assert ["torch.compile" in each["reason"] for each in tk.report().fallbacks] == [True]

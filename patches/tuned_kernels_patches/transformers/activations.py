@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tuned_kernels.patching.registry import Registry
+from tuned_kernels_patches import pickling
 from tuned_kernels_patches.other_kernels import decline_other_kernels
 from tuned_kernels_patches.recognition import composite
 from tuned_kernels_patches.recognition.activations import ACTIVATION
@@ -63,5 +64,7 @@ def _offer(registry: Registry, owner: type, method: str) -> None:
 
 
 def _swap(owner: type, patch: str, method: Any) -> Any:
-    decline_other_kernels(method)
-    return composite.for_method(ACTIVATION, ACTIVATION.fewest_elements, owner, patch, method)
+    decline_other_kernels(method := pickling.stock(method))
+    swapped = composite.for_method(ACTIVATION, ACTIVATION.fewest_elements, owner, patch, method)
+    is_users = not owner.__module__.startswith("transformers.")
+    return pickling.by_value_as_stock(ACTIVATION.op, method, swapped) if is_users else swapped

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tuned_kernels.patching.registry import Declined, Registry
+from tuned_kernels_patches import pickling
 from tuned_kernels_patches.other_kernels import decline_other_kernels
 from tuned_kernels_patches.recognition import engine
 from tuned_kernels_patches.recognition.rotary import ROTARY
@@ -59,4 +60,5 @@ def _cell_of(value: Any) -> CellType | None:
 
 def _swap(patch: str, function: Any) -> Any:
     decline_other_kernels(function)
-    return engine.for_function(ROTARY, patch, function)
+    swapped = engine.for_function(ROTARY, patch, function)
+    return pickling.by_value_as_stock(ROTARY.op, function, swapped) if function.__module__ == "__main__" else swapped

@@ -118,6 +118,15 @@ def run_while_tracing(function: Function) -> Function:
     return function
 
 
+def holder(**attributes: Any) -> Any:
+    """For the closure of a layer's method. Where compiled code builds that layer, Dynamo takes only functions there."""
+
+    def held() -> None: ...
+
+    vars(held).update(attributes)
+    return held
+
+
 def never_traced(function: Callable[..., None]) -> Callable[..., None]:
     """`torch.compiler.disable`, which imports the compiler only at the first call."""
     return torch._disable_dynamo(lambda *args: function(*args))  # it cannot mark a bound method

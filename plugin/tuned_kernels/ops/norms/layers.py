@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from tuned_kernels.dispatch import fallback, in_place
+from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, CallSite
 from tuned_kernels.ops.norms.call import autocast_widens, bind, routing_limit
 from tuned_kernels.ops.norms.formula import Formula, describe
@@ -27,12 +28,16 @@ _layer_norm = torch_internals.operator("layer_norm")
 
 
 def rms_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
-    call = CallSite("rms_norm", functools.partial(bind_functional, "rms", patch), takes_dtensors=True).call
+    site = CallSite("rms_norm", functools.partial(bind_functional, "rms", patch), takes_dtensors=True)
+    held = torch_internals.holder(call=site.call)
 
     @functools.wraps(stock)
     def forward(self: Any, x: Tensor) -> Any:
+        if is_dynamo_compiling():
+            leave_to_torch("rms_norm", fallback.COMPILED)
+            return stock(self, x)
         shape, weight, eps = self.normalized_shape, self.weight, self.eps
-        y = call((shape, eps, F.rms_norm, torch.rms_norm), x, weight)
+        y = held.call((shape, eps, F.rms_norm, torch.rms_norm), x, weight)
         return F.rms_norm(x, shape, weight, eps) if y is None else y
 
     return forward
@@ -41,18 +46,20 @@ def rms_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
 def layer_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
     """Stock LayerNorm is fused already, so a small call gains nothing that could pay for a guard, and skips it."""
     small = _SmallCalls(patch)
-    call, limits = CallSite("layer_norm", small.bind, takes_dtensors=True).call, small.limits
+    held = torch_internals.holder(call=CallSite("layer_norm", small.bind, takes_dtensors=True).call, small=small)
 
     @functools.wraps(stock)
     def forward(self: Any, input: Tensor) -> Any:
+        if is_dynamo_compiling():
+            leave_to_torch("layer_norm", fallback.COMPILED)
+            return stock(self, input)
         shape, weight, bias, eps = self.normalized_shape, self.weight, self.bias, self.eps
         if (
-            not is_dynamo_compiling()
-            and type(input) is Tensor
+            type(input) is Tensor
             and type(weight) is Parameter
             and type(shape) is tuple
             and not function_modes()
-            and (limit := limits.get((shape, input.dtype, weight.dtype)))
+            and (limit := (small := held.small).limits.get((shape, input.dtype, weight.dtype)))
             and input.nbytes < limit
             and (small.tuner.frozen or not is_grad_enabled())  # a training call in the warm-up must meet its keys
             and F.layer_norm is small.functional
@@ -60,7 +67,7 @@ def layer_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
         ):
             small.calls[_SMALL] += 1
             return _layer_norm(input, shape, weight, bias, eps)
-        y = call((shape, eps, F.layer_norm, torch.layer_norm), input, weight, bias)
+        y = held.call((shape, eps, F.layer_norm, torch.layer_norm), input, weight, bias)
         return F.layer_norm(input, shape, weight, bias, eps) if y is None else y
 
     return forward

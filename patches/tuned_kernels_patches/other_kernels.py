@@ -12,7 +12,7 @@ _PACKAGES = {"liger_kernel": LIGER, "unsloth": UNSLOTH, "unsloth_zoo": UNSLOTH} 
     name: name for name in ("kernels", "apex", "fla", "transformer_engine")
 }
 # Unsloth rewrites a model's classes, and torch's norms, into files of its own.
-_UNSLOTH_MODULES, _UNSLOTH_FOLDER = "unsloth_compiled_module", "unsloth_compiled_cache"
+_UNSLOTH_PREFIX, _UNSLOTH_FOLDER = "unsloth_compiled_", "unsloth_compiled_cache"
 # Liger's keyword for each of its modules. Those under `model` hold the forwards with a fused loss.
 _LIGER_KEYWORDS = {
     "rms_norm": "rms_norm",
@@ -38,7 +38,7 @@ def library_of(function: Any) -> Library | None:
     for each in unwrapped(function):
         module, file = home_of(each), getattr(getattr(each, "__code__", None), "co_filename", "")
         name = _PACKAGES.get(module.partition(".")[0])
-        if name == UNSLOTH or module.startswith(_UNSLOTH_MODULES) or _UNSLOTH_FOLDER in file:
+        if name == UNSLOTH or module.startswith(_UNSLOTH_PREFIX) or _UNSLOTH_FOLDER in file:
             return Library(UNSLOTH, "to hand it to us, load the model with Transformers, and do not import unsloth")
         if name == LIGER and (keyword := _LIGER_KEYWORDS.get([*module.split("."), "", ""][2])):
             how = f'pass {keyword}=False to Liger, or put "{keyword}": false in liger_kernel_config'
@@ -46,6 +46,12 @@ def library_of(function: Any) -> Library | None:
         if name:
             return Library(name, f"to hand it to us, build the model without the layers of {name}")
     return None
+
+
+def kernel_library(module: object) -> str | None:
+    """Return the package of a module that holds kernels, and no model's own code."""
+    package = str(module).partition(".")[0]
+    return package if package in (*_PACKAGES, "triton") or package.startswith(_UNSLOTH_PREFIX) else None
 
 
 def decline_other_kernels(original: Any) -> None:

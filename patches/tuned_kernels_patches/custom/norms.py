@@ -12,7 +12,7 @@ from tuned_kernels.patching import code
 from tuned_kernels.patching.registry import Declined, Registry
 from tuned_kernels_patches import pickling
 from tuned_kernels_patches.custom import direct_calls, searching
-from tuned_kernels_patches.other_kernels import decline_other_kernels
+from tuned_kernels_patches.other_kernels import decline_other_kernels, kernel_library
 from tuned_kernels_patches.recognition import engine
 from tuned_kernels_patches.recognition.norms import NORMS
 from tuned_kernels_patches.transformers.classes import builds_layers
@@ -30,7 +30,7 @@ class Norms:
     def offer(self, prefix: str, owner: type) -> None:
         if _may_be_a_norm(owner):
             self._registry.offer_method(f"{prefix}.{owner.__name__}", owner, "forward", functools.partial(_swap, owner))
-        elif not searching.kernel_library(owner.__module__):
+        elif not kernel_library(owner.__module__):
             for function in searching.with_helpers(searching.methods(owner)):
                 if function not in self._offered:
                     self._offer_function(prefix, owner, function)
@@ -58,7 +58,7 @@ def _may_be_a_norm(owner: type) -> bool:
     names = {*searching.names_used(_own_code(owner, forward))}
     if "norm" in owner.__name__.lower():
         return not (names.isdisjoint(_REDUCTIONS) and searching.calls_children(owner, forward))
-    if searching.kernel_library(owner.__module__) or searching.required_arguments(forward) > 3:
+    if kernel_library(owner.__module__) or searching.required_arguments(forward) > 3:
         return False
     has_root = "rsqrt" in names or ("sqrt" in names and searching.required_arguments(forward) == 2)
     is_like = has_root and not names.isdisjoint(_REDUCTIONS)
@@ -87,7 +87,7 @@ def _may_be_a_norm_function(function: FunctionType) -> bool:
 def _swap(owner: type, patch: str, held: Any) -> Any:
     stock = pickling.stock(held)
     decline_other_kernels(stock)
-    if library := searching.kernel_library(owner.__module__) or searching.kernel_library(stock.__module__):
+    if library := kernel_library(owner.__module__) or kernel_library(stock.__module__):
         raise Declined(f"it keeps the kernel that {library} gave it")
     if not direct_calls.are_in(stock):
         swapped = pickling.by_value_as_stock(NORMS.op, stock, engine.for_forward(NORMS, owner, patch, stock))

@@ -9,21 +9,15 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from tuned_kernels.patching.code import codes, stock_code
+from tuned_kernels_patches.other_kernels import kernel_library
 from tuned_kernels_patches.recognition.reading import held_by
 
 _WITH_OWN_PATCHES = {"torch", "transformers", "megatron", "mindspeed", "tuned_kernels", "tuned_kernels_patches"}
-_KERNEL_LIBRARIES = {"liger_kernel", "unsloth", "unsloth_zoo", "apex", "fla", "transformer_engine", "kernels", "triton"}
-_UNSLOTH_CACHE = "unsloth_compiled_"  # starts the names of the modules that Unsloth writes
 _NO_MODEL_CODE = {*_WITH_OWN_PATCHES, *sys.stdlib_module_names, "numpy"} - {"__main__"}
 
 
 def has_own_patches(module: object) -> bool:
     return _package(module) in _WITH_OWN_PATCHES or module == "builtins"
-
-
-def kernel_library(module: object) -> str | None:
-    package = _package(module)
-    return package if package in _KERNEL_LIBRARIES or package.startswith(_UNSLOTH_CACHE) else None
 
 
 def _package(module: object) -> str:

@@ -81,7 +81,7 @@ def alarm_of(patch: str, device: Device) -> Alarm:
 
 
 def check_alarms(*_: Any) -> None:
-    """Before an optimizer's step. A job that has waited for the device since backward gets its error in time."""
+    """It is an optimizer's hook too, so a job that has waited for the device since backward stops before its step."""
     for edits in list(current().edits.values()):
         if edits.alarm:
             edits.alarm.check()

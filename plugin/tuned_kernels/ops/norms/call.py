@@ -2,18 +2,21 @@
 
 import functools
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from tuned_kernels.dispatch import dtensor, fallback, in_place
+from tuned_kernels.dispatch import dtensor, fallback, in_place, writes
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, BoundBackward, CallSite
 from tuned_kernels.ops.norms import reference
 from tuned_kernels.ops.norms.formula import OPS, Formula, check, describe
+from tuned_kernels.ops.norms.kernels.record import WEIGHT
 from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
-from tuned_kernels.ops.norms.launch import wants_edges
+from tuned_kernels.ops.norms.launch import keeps_record, wants_edges
 from tuned_kernels.runtime import device, torch_internals
 from tuned_kernels.runtime.modes import saved_tensor_hook_home, saved_tensor_hooks
 from tuned_kernels.state import current
@@ -40,10 +43,13 @@ def bind(
     other: Tensor | None = None,
     *,
     keeps_order: bool = False,
+    patch: str | None = None,
+    saved_by_stock: Collection[int] = (),
 ) -> Bound | str:
     """The bound call takes these four operands. Its caller sees to it that `other` has the shape of `x`.
 
-    Its result is contiguous or, with `keeps_order`, lies in memory as `x` does.
+    Its result is contiguous or, with `keeps_order`, lies in memory as `x` does. The kernels of a `patch` watch
+    for writes to each operand whose index is not in `saved_by_stock`.
     """
     check(formula, x, weight, bias, other)
     operands = [each for each in (x, weight, bias, other) if each is not None]
@@ -64,7 +70,12 @@ def bind(
     if any(needs):
         slot = state.tuner.slot(NormBackwardKey(norm, weight_grad=needs[1], bias_grad=needs[2]), where)
         backward = BoundBackward(op, slot, _saved_and_upstream(norm))
-    kernel, kernels = _apply if backward else _infer, (op, forward, backward, eps)
+    alarm = writes.alarm_of(patch, where) if patch and backward else None
+    saved = {0: x, 1: weight, 3: other}
+    watched = sum(1 << index for index, each in saved.items() if each is not None and index not in saved_by_stock)
+    kernel, kernels = _apply if backward else _infer, (op, forward, backward, eps, alarm, watched if alarm else 0)
+    if alarm and not keeps_record(norm):
+        kernel, kernels = functools.partial(_on_copies, watched), (op, forward, backward, eps, None, 0)
     is_short = bias is None and other is None  # autograd takes time for each argument
 
     limit = state.limit("norm elements", _FEWEST_ELEMENTS, where) if _has_fused_operator(formula, norm, x) else 0
@@ -122,7 +133,7 @@ def patch_site(op: str, patch: str) -> CallSite:
     """For a patch of code that saves none of its operands as they are. The site's constants are a `Formula`."""
 
     def bind_patch(formula: Formula, *operands: Any) -> Bound | str:
-        bound = bind(formula, *operands)
+        bound = bind(formula, *operands, patch=patch)
         return bound if isinstance(bound, str) else in_place.allowing_edits(patch, bound, operands)
 
     return CallSite(op, bind_patch, takes_dtensors=True)
@@ -161,25 +172,31 @@ def _saved_and_upstream(norm: Norm) -> list[tuple[torch.dtype | None, int | None
     return [*rows, (torch.float32, None)]
 
 
-_Kernels = tuple[str, Slot, BoundBackward | None, float]  # the op's name, its two directions, and eps
+# The op's name, its two directions and eps; and a patch's alarm, with a bit for each operand that is watched.
+_Kernels = tuple[str, Slot, BoundBackward | None, float, writes.Alarm | None, int]
 
 
 def _infer(kernels: _Kernels, x: Tensor, weight: Any, bias: Any = None, other: Any = None) -> Any:
-    op, forward, _, eps = kernels
-    y, total, _ = forward.runner(op)(x, weight, bias, other, eps)
+    op, forward, _, eps, _, _ = kernels
+    y, total, _, _ = forward.runner(op)(x, weight, bias, other, eps)
     return y if total is None else (y, total)
+
+
+def _on_copies(watched: int, kernels: _Kernels, *operands: Any) -> Any:
+    """Where the kernels cannot watch an operand, backward gets a copy of it."""
+    return _apply(kernels, *(each.clone() if watched >> index & 1 else each for index, each in enumerate(operands)))
 
 
 class TunedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: _Kernels, x: Tensor, weight: Any, bias: Any = None, other: Any = None) -> Any:
-        op, forward, _, eps = ctx.kernels = kernels
-        y, total, moments = forward.runner(op)(x, weight, bias, other, eps)
+        op, forward, _, eps, _, watched = ctx.kernels = kernels
+        y, total, moments, record = forward.runner(op)(x, weight, bias, other, eps, watched)
         ctx.set_materialize_grads(False)
         if total is None:
-            ctx.save_for_backward(x, weight, other, moments)
+            ctx.save_for_backward(x, weight, other, moments, writes.to_save(ctx, record, x, other) if watched else None)
             return y
-        ctx.save_for_backward(total, weight, None, moments)
+        ctx.save_for_backward(total, weight, None, moments, None)
         return y, total
 
     @staticmethod
@@ -187,11 +204,19 @@ class TunedNorm(torch.autograd.Function):
         if grad_y is None:  # the output is not in the loss, so the weights get no gradient, not a zero one
             passed = grad_total[0] if grad_total else None
             return None, passed, None, None, passed
-        _, _, backward, eps = ctx.kernels
-        x, weight, other, moments = ctx.saved_tensors
+        _, _, backward, eps, alarm, watched = ctx.kernels
+        x, weight, other, moments, record = ctx.saved_tensors
         if grad_total:
             other = torch.zeros_like(x) if grad_total[0] is None else grad_total[0]
-        return None, *backward.run((x, weight, other, grad_y, moments), eps)
+        if not watched or is_dynamo_compiling():
+            return None, *backward.run((x, weight, other, grad_y, moments), eps)
+        flag = alarm.flag
+        if record is None:
+            record, flag = writes.recall(ctx, alarm, x, other)
+            watched = 0 if record is None else watched & WEIGHT.value if flag is None else watched
+        grads = backward.run((x, weight, other, grad_y, moments), eps, watched, record, flag)
+        alarm.check()
+        return None, *grads
 
 
 _apply = torch_internals.bare_apply(TunedNorm)

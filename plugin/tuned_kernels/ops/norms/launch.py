@@ -23,7 +23,7 @@ from tuned_kernels.runtime.layout import (
     vector_for,
 )
 
-_SCRATCH = ("float32", VECTOR_BYTES)
+_SCRATCH, _RECORD, _FLAG = ("float32", VECTOR_BYTES), ("int32", VECTOR_BYTES), ("int32", 4)
 # A tile of unaligned rows is one row, which below this width is too little work for a program.
 _NARROWEST_WITH_EDGES = 1024
 
@@ -35,6 +35,11 @@ def full_vector(norm: Norm) -> int:
 def wants_edges(norm: Norm) -> bool:
     """Whether the rows start unaligned, and can be read as an aligned body and its edges."""
     return norm.width % full_vector(norm) != 0 and norm.width >= _NARROWEST_WITH_EDGES and norm.groups == 1
+
+
+def keeps_record(norm: Norm) -> bool:
+    """No patch has a fused add, and the checksum of unaligned rows would take registers from every call."""
+    return norm.fusion != "add" and not wants_edges(norm)
 
 
 def _spec(key: NormForwardKey | NormBackwardKey, config: NormConfig, device: Device) -> NormSpec:
@@ -67,6 +72,9 @@ def _spec(key: NormForwardKey | NormBackwardKey, config: NormConfig, device: Dev
         stages=config.stages,
         partial_stride=triton.cdiv(norm.groups * norm.width, LINE.value) * LINE.value,
         saves_registers=config.saves_registers and (device.nvidia or not backward),  # the backward's is written in PTX
+        verifies=keeps_record(norm),
+        checksum_run=min(vector_for(norm.width, dtype) for dtype in norm.row_dtypes),
+        ptx=device.nvidia,
         pdl=device.has_pdl,
     )
 
@@ -102,7 +110,7 @@ class NormForward(_NormLauncher):
         x, other, y, total = (
             pointer(dtype or norm.x, spec.vector) for dtype in (norm.x, norm.other, norm.y, norm.total)
         )
-        pointers = (x, other, _parameter(norm.weight), _parameter(norm.bias), y, total, _SCRATCH)
+        pointers = (x, other, _parameter(norm.weight), _parameter(norm.bias), y, total, _SCRATCH, _RECORD)
         variants = {"main": Variant(norm_forward, pointers, spec, config.warps, spec.pdl, _registers(config, device))}
         if spec.segments > 1:
             variants["wide"] = Variant(norm_forward_moments, pointers, spec, config.warps)
@@ -116,9 +124,12 @@ class NormForward(_NormLauncher):
         self._total_dtype = getattr(torch, norm.total or norm.x)
 
     def run(
-        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, other: Tensor | None, eps: float
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The output, x + other after a fused add, and the moments that LayerNorm saves. `x` is not empty."""
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, other: Tensor | None, eps: float, watched: int = 0
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """The output, x + other after a fused add, the moments that LayerNorm saves, and a record of what is `watched`.
+
+        `x` is not empty.
+        """
         spec, empty, rows = self._spec, self._empty, x.numel() // self._row_width
         tiles, shape, x_layout = -(-rows // spec.tile_rows), tuple(x.shape), self._dense
         if x.is_contiguous() and (address := x.data_ptr()) and not address % VECTOR_BYTES:
@@ -129,11 +140,12 @@ class NormForward(_NormLauncher):
         y = empty(shape, strides, self._y_dtype)
         total = empty(shape, strides, self._total_dtype) if spec.adds else None
         moments = empty((rows * spec.groups * 2,), (1,), torch.float32) if spec.centered or self._launch_wide else None
-        tensors = (x, other, aligned(weight), None if bias is None else aligned(bias), y, total, moments)
+        record = empty((spec.partial_stride + rows * spec.groups,), (1,), torch.int32) if watched else None
+        tensors = (x, other, aligned(weight), None if bias is None else aligned(bias), y, total, moments, record)
         if self._launch_wide:
-            self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, rows, eps)
-        self._launch(tiles, self._columns, tensors, x_layout, other_layout, rows, eps)
-        return y, total, moments if spec.centered else None
+            self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, rows, eps, watched)
+        self._launch(tiles, self._columns, tensors, x_layout, other_layout, rows, eps, watched)
+        return y, total, moments if spec.centered else None, record
 
 
 class NormBackward(_NormLauncher):
@@ -143,7 +155,8 @@ class NormBackward(_NormLauncher):
         spec = _spec(key, config, device)
         dtypes = (norm.total, norm.total or norm.other, norm.y, norm.x, norm.other)
         x, other, grad_y, grad_x, grad_other = (pointer(dtype or norm.x, spec.vector) for dtype in dtypes)
-        pointers = (x, other, _parameter(norm.weight), grad_y, ("float32", 4), grad_x, grad_other, _SCRATCH, _SCRATCH)
+        inputs = (x, other, _parameter(norm.weight), grad_y, ("float32", 4))
+        pointers = (*inputs, grad_x, grad_other, _SCRATCH, _SCRATCH, _RECORD, _FLAG)
         variants = {"main": Variant(norm_backward, pointers, spec, config.warps, spec.pdl, _registers(config, device))}
         if spec.segments > 1:
             variants["wide"] = Variant(norm_backward_sums, pointers, spec, config.warps)
@@ -170,9 +183,21 @@ class NormBackward(_NormLauncher):
         self._most_programs = max(programs // self._period, 1) * self._period
 
     def run(
-        self, x: Tensor, weight: Tensor | None, other: Tensor | None, grad_y: Tensor, moments: Tensor | None, eps: float
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        other: Tensor | None,
+        grad_y: Tensor,
+        moments: Tensor | None,
+        eps: float,
+        watched: int = 0,
+        record: Tensor | None = None,
+        alarm: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        """The gradients of x, weight, bias and other. After a fused add, `x` is the sum and `other` its gradient."""
+        """The gradients of x, weight, bias and other. After a fused add, `x` is the sum and `other` its gradient.
+
+        `alarm` is set if rows that are `watched` differ from the forward's `record` of them.
+        """
         spec, empty, rows = self._spec, self._empty, grad_y.numel() // self._row_width
         if (shape := tuple(x.shape)) != grad_y.shape:
             raise RuntimeError(f"a norm's saved input came back with shape {shape}, not {tuple(grad_y.shape)}")
@@ -197,10 +222,10 @@ class NormBackward(_NormLauncher):
         planes = spec.weight_grad + spec.bias_grad
         partials = empty((planes * programs * spec.partial_stride,), (1,), torch.float32) if planes else None
         wide_sums = empty((rows * spec.groups * 2,), (1,), torch.float32) if self._launch_wide else None
-        tensors = (x, other, aligned(weight), grad_y, moments, grad_x, grad_other, partials, wide_sums)
+        tensors = (x, other, aligned(weight), grad_y, moments, grad_x, grad_other, partials, wide_sums, record, alarm)
         if self._launch_wide:
-            self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, grad_y_layout, rows, eps)
-        self._launch(programs, self._columns, tensors, x_layout, other_layout, grad_y_layout, rows, eps)
+            self._launch_wide(tiles, spec.groups, tensors, x_layout, other_layout, grad_y_layout, rows, eps, watched)
+        self._launch(programs, self._columns, tensors, x_layout, other_layout, grad_y_layout, rows, eps, watched)
         first = second = None
         if planes:
             first = second = empty(shape[-1:], (1,), self._sum_dtypes[0])

@@ -1,5 +1,7 @@
 """The norms in plain PyTorch, which serves what no kernel takes, and checks the tuner's candidates."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,11 +10,17 @@ from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
 
 
 def forward(
-    key: NormForwardKey, x: Tensor, weight: Tensor | None, bias: Tensor | None, other: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """What `NormForward.run` returns."""
+    key: NormForwardKey,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    other: Tensor | None,
+    eps: float,
+    watched: int = 0,
+) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
+    """What `NormForward.run` returns, with no record."""
     y, total = normalize(key.norm, x, weight, bias, other, eps)
-    return y, total, moments(key.norm, x if total is None else total, eps)
+    return y, total, moments(key.norm, x if total is None else total, eps), None
 
 
 def normalize(
@@ -65,8 +73,9 @@ def backward(
     grad_y: Tensor,
     _: Tensor | None,
     eps: float,
+    *watching: Any,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """What `NormBackward.run` returns, in operators that autograd can follow."""
+    """What `NormBackward.run` returns, in operators that autograd can follow. It verifies nothing."""
     norm, values, upstream = key.norm, x.float(), grad_y.float()
     scale = 1.0 if weight is None else weight.float() + norm.zero_centered
     gated = norm.fusion in ("gate_before", "gate_after")

@@ -21,7 +21,11 @@ from tuned_kernels.ops.norms.kernels.pieces import (
     strided,
     widen,
 )
+from tuned_kernels.ops.norms.kernels.record import ROWS, checksums_at, forwards_weight, no_checks, row_checks
 from tuned_kernels.runtime.dependent_launch import admit_next, await_previous
+
+# A program asks for the checksums of its first rows at its start, so that most need not wait for any at their end.
+_EARLY_ROWS, _LATE_ROWS = tl.constexpr(256), tl.constexpr(2048)
 
 
 @triton.jit
@@ -107,6 +111,16 @@ def _store_partial(
 
 
 @triton.jit
+def _load_checksums(
+    record: tl.tensor, skipped: tl.tensor, count: tl.constexpr, row_count: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """Those of `count` of this program's rows. A load in its loop would cost more."""
+    own = skipped + tl.arange(0, count).to(tl.int64)
+    rows = (own // spec.tile_rows * tl.num_programs(0) + tl.program_id(0)) * spec.tile_rows + own % spec.tile_rows
+    return tl.load(checksums_at(record, rows, tl.program_id(1), spec), rows < row_count, 0)
+
+
+@triton.jit
 def norm_backward(
     x: tl.tensor,
     other: tl.tensor,
@@ -117,11 +131,14 @@ def norm_backward(
     grad_other: tl.tensor,
     partials: tl.tensor,
     wide_sums: tl.tensor,
+    record: tl.tensor,
+    alarm: tl.tensor,
     x_layout: tl.tuple,
     other_layout: tl.tuple,
     grad_y_layout: tl.tuple,
     row_count: tl.int64,
     eps: tl.float32,
+    watched: tl.int64,
     spec: tl.constexpr,
 ) -> None:
     """grad_h = (g - mean(g) - h * sum(g * h) * inverse² / divisor) * inverse, with g = grad_y * scale.
@@ -130,22 +147,31 @@ def norm_backward(
     After a fused add, `x` is the saved sum and `other` is that sum's own gradient; otherwise `other` is the gate.
     A program owns every `num_programs`-th tile of rows. It reads each input once, writes each gradient once, and
     sums its share of the weight and bias gradients in registers, for `sum_partials` to add up: there are no atomics.
+    It sets `alarm` if its rows no longer have the checksums in `record`.
     """
     await_previous(spec.pdl)
     admit_next(spec.pdl and (spec.weight_grad or spec.bias_grad))
     inputs = (x, x_layout, other, other_layout, grad_y, grad_y_layout)
+    weight = forwards_weight(record, weight, watched, spec)
     pieces, first = program_pieces(spec)
     group = tl.program_id(1) // spec.segments
     weights = load_vector(weight, first, pieces, spec.has_weight, 1.0, spec)
     tile_rows: tl.constexpr = spec.tile_rows
     weight_sums = [tl.zeros((tile_rows, piece[0].shape[1]), tl.float32) for piece in pieces]
     bias_sums = weight_sums
+    verifies: tl.constexpr = spec.verifies and spec.segments == 1
+    if verifies:
+        checks = no_checks(spec)
+        expected = _load_checksums(record, 0, _EARLY_ROWS, tl.where(watched & ROWS != 0, row_count, 0), spec)
 
     start = tl.program_id(0).to(tl.int64) * spec.tile_rows
     for first_row in tl.range(start, row_count, tl.num_programs(0) * spec.tile_rows, num_stages=spec.stages):
         rows = first_row + tl.arange(0, spec.tile_rows)[:, None].to(tl.int64)
         live = rows < row_count
         stored = _load_stored(inputs, rows, live, pieces, first, spec)
+        if verifies:  # watched or not, since a branch here makes wide rows spill
+            xs, gates = [each[0] for each in stored], [each[1] for each in stored]
+            checks += row_checks(xs, gates, watched, rows, first, spec)
         never = first_row < 0
         mean = 0.0
         if spec.centered:
@@ -193,6 +219,13 @@ def norm_backward(
         _store_partial(partials, 0, weight_sums, pieces, first, spec)
     if spec.bias_grad:
         _store_partial(partials, 1 if spec.weight_grad else 0, bias_sums, pieces, first, spec)
+    if verifies and watched & ROWS != 0:
+        difference = tl.sum(tl.sum(checks, 1), 0, keep_dims=True) - tl.sum(expected, 0, keep_dims=True)
+        skipped = tl.full((), _EARLY_ROWS, tl.int64)
+        while skipped // tile_rows * tile_rows * tl.num_programs(0) < row_count:
+            difference -= tl.sum(_load_checksums(record, skipped, _LATE_ROWS, row_count, spec), 0, keep_dims=True)
+            skipped += _LATE_ROWS
+        tl.store(alarm + tl.arange(0, 1), 1, difference != 0)
 
 
 @triton.jit
@@ -206,30 +239,42 @@ def norm_backward_sums(
     grad_other: tl.tensor,
     partials: tl.tensor,
     wide_sums: tl.tensor,
+    record: tl.tensor,
+    alarm: tl.tensor,
     x_layout: tl.tuple,
     other_layout: tl.tuple,
     grad_y_layout: tl.tuple,
     row_count: tl.int64,
     eps: tl.float32,
+    watched: tl.int64,
     spec: tl.constexpr,
 ) -> None:
     """Write the two row sums that `norm_backward` needs to `wide_sums`, for rows too wide for registers.
 
     A program owns a tile of rows of one group, and reads its inputs once in a loop over the segments.
+    It verifies their checksums too.
     """
     inputs = (x, x_layout, other, other_layout, grad_y, grad_y_layout)
+    weight = forwards_weight(record, weight, watched, spec)
     rows = tl.program_id(0).to(tl.int64) * spec.tile_rows + tl.arange(0, spec.tile_rows)[:, None]
     live = rows < row_count
     group = tl.program_id(1)
     projection = tl.zeros(rows.shape, tl.float32)
-    second_sum, mean = projection, projection
+    second_sum, mean, checks = projection, projection, no_checks(spec)
     if spec.centered:
         mean = tl.load(pairs_at(moments, rows, group, spec), live, 0.0)
     for segment in range(spec.segments):
         pieces, first = cut_row(segment, spec)
         first += group * spec.width
         weights = load_vector(weight, first, pieces, spec.has_weight, 1.0, spec)
-        sums = _sum_terms(_load_stored(inputs, rows, live, pieces, first, spec), weights, mean, spec)
+        stored = _load_stored(inputs, rows, live, pieces, first, spec)
+        if spec.verifies and watched & ROWS != 0:
+            xs, gates = [each[0] for each in stored], [each[1] for each in stored]
+            checks += row_checks(xs, gates, watched, rows, first, spec)
+        sums = _sum_terms(stored, weights, mean, spec)
         projection += sums[0]
         second_sum += sums[1]
     store_pairs(pairs_at(wide_sums, rows, group, spec), live, projection, second_sum)
+    if spec.verifies and watched & ROWS != 0:
+        differs = tl.sum(checks, 1, keep_dims=True) != tl.load(checksums_at(record, rows, group, spec), live, 0)
+        tl.store(alarm + tl.zeros_like(rows), 1, differs)

@@ -41,6 +41,9 @@ class NormSpec:
     stages: int
     partial_stride: int  # between the programs' shares of the weight gradient
     saves_registers: bool  # spend instructions to save registers
+    verifies: bool  # it can keep a `record`
+    checksum_run: int  # elements in a term of a checksum, which no config changes
+    ptx: bool  # it may have inline PTX
     pdl: bool
 
 

@@ -7,7 +7,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -210,7 +210,7 @@ class Recogniser:
             match = self._probe(arguments or ((Tensor,),), attributes, operands)
         except Declined as declined:
             return f"{self._name}: {declined}"
-        bound = self._pattern.bind(match, operands)
+        bound = self._pattern.bind(replace(match, patch=self._patch), operands)
         saved = [names.index(name) for name in match.saved]
         unsaved = [names.index(name) for name in self._pattern.unsaved(names)]
         return bound if isinstance(bound, str) else in_place.allowing_edits(self._patch, bound, given, saved, unsaved)

@@ -79,7 +79,9 @@ class NormPattern:
         given: list[Any] = [name and operands[name] for name in roles]
         if given[3] is not None and given[3].shape != given[0].shape:
             raise ValueError("its gate does not have the shape of its input")  # the next call's may
-        norm = call.bind(formula._replace(out_dtype=match.dtypes[0]), *given, keeps_order=match.keeps_order)
+        formula = formula._replace(out_dtype=match.dtypes[0])
+        saved = [index for index, name in enumerate(roles) if name in match.saved]
+        norm = call.bind(formula, *given, keeps_order=match.keeps_order, patch=match.patch, saved_by_stock=saved)
         if isinstance(norm, str) or list(operands) == list(roles[: len(operands)]):
             return norm
         places = [name and list(operands).index(name) for name in roles[1:]]

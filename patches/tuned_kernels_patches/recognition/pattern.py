@@ -34,6 +34,7 @@ class Match:
     dtypes: tuple[torch.dtype, ...]  # of its results
     keeps_order: bool  # its results lie in memory as its inputs do, which a later `view` may rely on
     saved: frozenset[str]  # the operands that it saves for backward as they are
+    patch: str | None = None  # that stands in for it
 
 
 class Pattern(Protocol):

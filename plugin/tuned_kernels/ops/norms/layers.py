@@ -51,10 +51,12 @@ def _bind(kind: Kind, patch: str | None, constants: Any, x: Tensor, *parameters:
         return "normalized_shape is not just the input's last dimension"
     eps = _DEFAULT_RMS_EPS if eps is None and kind == "rms" else eps
     formula = Formula(op, kind, eps, torch.float32 if autocast_widens(op, x) else None)
-    bound, operands = bind(formula, x, *parameters), (x, *parameters)
+    operands = (x, *parameters)
     # PyTorch's fused operators save their operands as they are, unless they convert them. RMSNorm's copies strides too.
     dtypes = {formula.out_dtype or x.dtype, *(each.dtype for each in operands if each is not None)}
-    if patch is None or isinstance(bound, str) or (len(dtypes) == 1 and kind == "layer"):
-        return bound
+    if patch is None or (len(dtypes) == 1 and kind == "layer"):
+        return bind(formula, *operands)
     fused = len(dtypes) == 1 and (x.is_cuda or x.dtype is torch.float32)
-    return in_place.allowing_edits(patch, bound, operands, range(len(operands) if fused else 0))
+    saved = range(len(operands) if fused else 0)
+    bound = bind(formula, *operands, patch=patch, saved_by_stock=saved if x.is_contiguous() else saved[1:])
+    return bound if isinstance(bound, str) else in_place.allowing_edits(patch, bound, operands, saved)

@@ -68,6 +68,8 @@ def _start(chosen: settings.Settings) -> None:
     hook = register_optimizer_step_post_hook(torch_internals.never_traced(_session.steps.count_optimizer))
     _session.undo = contextlib.ExitStack()
     _session.undo.enter_context(register_optimizer_step_pre_hook(torch_internals.never_traced(writes.check_alarms)))
+    atexit.register(writes.check_alarms)  # for the last step, and for steps that a graph replays whole
+    _session.undo.callback(atexit.unregister, writes.check_alarms)
     release = functools.partial(autotuners.release, foreign)
     for undo in (hook.remove, _session.compiles.stop_listening, release, _observers.undo, patches.undo):
         _session.undo.callback(undo)

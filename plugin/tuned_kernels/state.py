@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,7 +51,8 @@ class State:
         self.foreign = ForeignTunings(self.tuner)
         self.freeze: Freeze | None = None  # the latest
         self.edits: defaultdict[str, Edits] = defaultdict(Edits)  # by patch
-        self.checksums: weakref.WeakSet[Any] = weakref.WeakSet()  # of the warm-up's forwards that await their backward
+        # The warm-up's latest. A tensor that is still in use after so many is likely to stay until its backward.
+        self.checksums: deque[weakref.ref[Any]] = deque(maxlen=32)
         self.on_change: set[Callable[[], None]] = set()  # each call site that has bound a call adds its `forget`
 
     @property

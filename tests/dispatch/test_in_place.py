@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import tuned_kernels as tk
 from helpers import DEVICE, randn, route_small_calls
 from tuned_kernels import session
+from tuned_kernels.dispatch import writes
 from tuned_kernels.ops.norms import call
 
 PATCH = "transformers.llama.LlamaRMSNorm"
@@ -79,6 +80,18 @@ def test_the_warm_up_keeps_a_copy_in_place_of_the_input_and_the_freeze_ends_the_
     tk.freeze()
     # On a CPU, PyTorch's operator saves an fp32 copy of its own.
     assert keeps_its_input() or (DEVICE == "cpu" and not tk.report().calls["rms_norm"]["triton"])
+
+
+def test_a_call_in_the_warm_up_takes_no_more_work_after_many_layers(monkeypatch):
+    tk.enable(tune_budget_s=0)
+    route_small_calls()
+    layer, looks = LlamaRMSNorm(16).to(DEVICE, torch.bfloat16), []
+    monkeypatch.setattr(writes.Checksum, "release_if_unused", lambda self: looks.__setitem__(-1, looks[-1] + 1))
+    x = randn(3, 16, dtype=torch.bfloat16)
+    for _ in range(80):
+        looks.append(0)
+        x = layer(x)
+    assert 0 < looks[-1] == looks[40]
 
 
 def step_fused(layer, h):

@@ -3,10 +3,12 @@
 Llama's norm in bf16 saves an fp32 copy of its input, so `h += norm(h)` works with it. We save the input itself. In the
 warm-up a patch therefore saves a private copy, and watches the original. After the freeze it copies only what it has
 seen edited, since a copy in every step would cost everyone. An edit that first comes later is an error that names it.
+`writes` does the same for the edits that autograd does not count.
 """
 
 import functools
 import re
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -36,8 +38,9 @@ class EditSafe:
         """A call site skips this, and goes straight to `bound`, unless `edits.copying` or there is a hook."""
         edits, warming_up = self.edits, not self._state.tuner.frozen
         edits.copying = warming_up or bool(edits.operands)
-        for earlier in list(self._state.checksums) if warming_up else ():
-            earlier.release_if_unused()
+        for reference in list(self._state.checksums) if warming_up else ():
+            if earlier := reference():
+                earlier.release_if_unused()
         given, versions, checksums = list(operands), {}, {}
         for index, each in enumerate(operands):
             if each is None or index in self._unsaved or (index in self._saved_by_stock and each.is_contiguous()):
@@ -49,7 +52,7 @@ class EditSafe:
                 versions[index] = watch_writes(each)
                 if warming_up and type(each) in (Tensor, torch.nn.Parameter) and not _is_capturing(each):
                     checksums[index] = Checksum(each)
-                    self._state.checksums.add(checksums[index])
+                    self._state.checksums.append(weakref.ref(checksums[index]))
         result = self.bound(*given)
         if versions and result is not None:
             node = next(each.grad_fn for each in (result if isinstance(result, tuple) else (result,)) if each.grad_fn)

@@ -6,14 +6,21 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.loss import loss_utils
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 
 import tuned_kernels as tk
 from helpers import DEVICE, ON_GPU, h100, randn
+from tuned_kernels import ops
 from tuned_kernels.dispatch import writes
 from tuned_kernels.ops.losses import call as losses
 from tuned_kernels.ops.losses.formula import Formula
+from tuned_kernels.ops.norms import call as norms
 from tuned_kernels.state import current
 from tuned_kernels.tuning import families
+
+LLAMA, GEMMA = "transformers.llama.LlamaRMSNorm", "transformers.gemma.GemmaRMSNorm"
 
 
 @pytest.fixture(autouse=True)
@@ -50,17 +57,22 @@ WRITES = {
     "rows swapped": lambda data: data[:2].copy_(data[:2].flip(0)),
     "one bit": lambda data: next_value(data, 1, 21),
 }
-each_write = pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 
 
-@each_write
+def check_each_write(patch, result, operand):
+    """Each write is an error, until it has been taken back."""
+    before = operand.detach().clone()
+    for write in WRITES.values():
+        write(operand.data)
+        with refused(patch):
+            backward(result)
+        operand.data.copy_(before)
+    backward(result)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_write_to_the_logits_is_an_error_that_names_the_patch(write, dtype):
-    loss = causal_loss(logits := randn(4, 64, dtype=dtype) * 1)
-    backward(loss)
-    write(logits.data)
-    with refused("transformers.loss"):
-        backward(loss)
+def test_a_write_to_the_logits_is_an_error_that_names_the_patch(dtype):
+    check_each_write("transformers.loss", causal_loss(logits := randn(4, 32, dtype=dtype) * 1), logits)
 
 
 @pytest.mark.skipif(ON_GPU, reason="NumPy shares no memory with a GPU")
@@ -95,10 +107,13 @@ def mix_candidates(turn):
     """Forward and backward get other candidates in each turn."""
     for place, slot in enumerate(current().tuner.slots.values()):
         configs = families.candidates(slot.key, slot.device)
-        slot.use(configs[(turn + place * (turn // 2)) % len(configs)])
+        slot.use(configs[(turn * (place + 1)) % len(configs)])
 
 
-@pytest.mark.parametrize(("classes", "dtype"), [(5, torch.float32), (77, torch.float16), (9001, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("classes", "dtype"),
+    [(5, torch.float32), (77, torch.float16), pytest.param(9001, torch.bfloat16, marks=pytest.mark.integration)],
+)
 def test_any_tiles_agree_on_unaligned_logits_and_see_a_write_to_any_column(gpu_candidates, classes, dtype):
     for turn, column in enumerate((0, classes // 2, classes - 1)):
         logits = (randn(3, classes + 2, dtype=dtype) * 1)[:, 1:-1]
@@ -130,7 +145,97 @@ def test_a_write_to_the_labels_is_an_error_only_where_the_stock_loss_saves_a_cop
         backward(like_megatron)
 
 
-LAYERS = {"transformers.loss": lambda: causal_loss}
+def test_a_write_to_a_norms_input_is_an_error_that_names_the_patch():
+    h = randn(4, 64, dtype=torch.bfloat16) * 1
+    check_each_write(LLAMA, LlamaRMSNorm(64).to(DEVICE, torch.bfloat16)(h), h)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "dtype"),
+    [
+        (5, 15, torch.bfloat16),
+        (2**19 + 5 if ON_GPU else 2701, 2, torch.float32),
+        pytest.param(1237 if ON_GPU else 3, 5120, torch.float16, marks=pytest.mark.integration),
+        pytest.param(2, 24576, torch.bfloat16, marks=pytest.mark.integration),
+        pytest.param(2, 33000, torch.bfloat16, marks=pytest.mark.integration),
+    ],
+)
+def test_any_tiles_of_a_norm_agree_and_see_a_write_to_any_place(gpu_candidates, rows, width, dtype):
+    layer = patched_norm(width, dtype)
+    for turn, place in enumerate([(1, 0), (-1, -1), (rows // 2, width // 2)][: None if ON_GPU else 2]):
+        h = randn(rows, width, dtype=dtype) * 1
+        h.data[0, :2] = torch.tensor([torch.nan, torch.inf])
+        mix_candidates(turn)
+        backward(y := layer(h))
+        next_value(h.data, *place)
+        with refused("any"):
+            backward(y)
+
+
+def test_a_write_to_unaligned_rows_changes_no_gradient():
+    x = randn(2, 1027, dtype=torch.bfloat16)
+    y = patched_norm(1027, torch.bfloat16)(h := x * 1)
+    (expected,) = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    h.data.mul_(2)
+    backward(y)
+    assert torch.equal(x.grad, expected)
+
+
+def patched_norm(width, dtype):
+    serve, weight = norms.patch_site("rms_norm", "any").call, randn(width, dtype=dtype)
+    return lambda x: serve(norms.Formula("rms_norm", "rms", 1e-6), x, weight)
+
+
+def test_a_write_to_a_strided_input_of_torchs_norm_is_an_error():
+    backward(y := torch.nn.RMSNorm(64).to(DEVICE)(h := (randn(4, 128) * 1)[:, :64]))
+    h.data.neg_()
+    with refused("torch.rms_norm"):
+        backward(y)
+
+
+def test_a_write_to_a_norms_gate_is_an_error():
+    h, gate = (randn(4, 64, dtype=torch.bfloat16) * 1 for _ in range(2))
+    backward(y := Qwen3NextRMSNormGated(64).to(DEVICE, torch.bfloat16)(h, gate))
+    gate.data.neg_()
+    with refused("transformers.qwen3_next.Qwen3NextRMSNormGated"):
+        backward(y)
+
+
+@pytest.mark.parametrize(
+    ("width", "hooked"),
+    [(80, False), (80, True), (1027, False), pytest.param(33000, False, marks=pytest.mark.integration)],
+)
+def test_a_write_to_a_weight_of_which_stock_saves_a_copy_changes_no_gradient(gpu_candidates, width, hooked):
+    layer, x = GemmaRMSNorm(width).to(DEVICE), randn(2, width, dtype=torch.bfloat16)
+    layer.weight.data.normal_()
+    (expected,) = torch.autograd.grad(ops.rms_norm(x, layer.weight, eps=layer.eps, zero_centered=True).sum(), x)
+    hooks = (lambda saved: saved.clone() if saved.ndim > 1 else saved, lambda saved: saved)
+    with torch.autograd.graph.saved_tensors_hooks(*hooks) if hooked else contextlib.nullcontext():
+        y = layer(x)
+    layer.weight.data.add_(1)
+    backward(y)
+    assert torch.equal(x.grad, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_write_to_what_the_stock_norm_saves_too_has_its_meaning_there(dtype):
+    def gradient():
+        torch.manual_seed(0)
+        layer, x = LlamaRMSNorm(64).to(DEVICE, dtype), randn(4, 64, dtype=dtype)
+        y = layer(h := x * 1)
+        layer.weight.data.mul_(3)
+        if dtype is torch.float32:
+            h.data.neg_()
+        backward(y)
+        return x.grad.float()
+
+    ours = gradient()
+    assert tk.report().calls["rms_norm"] == {"triton": 1, "torch": 0}
+    tk.disable()
+    assert (ours - gradient()).norm() < 0.03 * ours.norm()
+
+
+LAYERS = {"transformers.loss": lambda: causal_loss, GEMMA: lambda: GemmaRMSNorm(64).to(DEVICE)}
 each_layer = pytest.mark.parametrize("patch", LAYERS)
 HOOKS = {
     "offloading": (lambda saved: saved.to("cpu", copy=True), lambda saved: saved.to(DEVICE)),
@@ -141,7 +246,7 @@ HOOKS = {
 @each_layer
 @pytest.mark.parametrize("hooks", HOOKS.values(), ids=HOOKS)
 def test_a_hook_that_keeps_a_copy_sets_no_alarm(patch, hooks):
-    layer, x, grads = LAYERS[patch](), randn(4, 64), []
+    layer, x, grads = LAYERS[patch](), randn(4, 64, dtype=torch.float16), []
     for context in (contextlib.nullcontext(), torch.autograd.graph.saved_tensors_hooks(*hooks)):
         with context:
             result = layer(x * 1)
@@ -154,7 +259,7 @@ def test_a_hook_that_keeps_a_copy_sets_no_alarm(patch, hooks):
 @each_layer
 def test_a_write_is_an_error_under_a_hook_that_keeps_the_tensor_itself(patch):
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-        result = LAYERS[patch]()(h := randn(4, 64) * 1)
+        result = LAYERS[patch]()(h := randn(4, 64, dtype=torch.float16) * 1)
     backward(result)
     h.data.mul_(2)
     with refused(patch):
@@ -172,7 +277,11 @@ def test_a_recomputation_may_have_other_bits_but_no_write(patch, reentrant):
         return result.square()
 
     def train(factor):
-        backward(checkpoint(block, randn(4, 64), factor, use_reentrant=reentrant, preserve_rng_state=False))
+        backward(
+            checkpoint(
+                block, randn(4, 64, dtype=torch.float16), factor, use_reentrant=reentrant, preserve_rng_state=False
+            )
+        )
 
     train(1)
     with refused(patch):
@@ -182,7 +291,7 @@ def test_a_recomputation_may_have_other_bits_but_no_write(patch, reentrant):
 @pytest.mark.gpu
 @each_layer
 def test_a_graph_sets_the_alarm_only_if_it_holds_a_write(patch):
-    layer, x, factor = LAYERS[patch](), randn(4, 64), torch.ones((), device=DEVICE)
+    layer, x, factor = LAYERS[patch](), randn(4, 64, dtype=torch.float16), torch.ones((), device=DEVICE)
 
     def train():
         result = layer(h := x * 1)

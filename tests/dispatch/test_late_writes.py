@@ -30,10 +30,12 @@ def frozen():
 
 
 def backward(result):
-    result.float().sum().backward(retain_graph=True)
-    if ON_GPU:
-        torch.cuda.synchronize()
-    writes.check_alarms()
+    try:
+        result.float().sum().backward(retain_graph=True)
+    finally:  # a kernel that still runs may set an alarm again
+        if ON_GPU:
+            torch.cuda.synchronize()
+        writes.check_alarms()
 
 
 def refused(patch):

@@ -113,7 +113,7 @@ class TunedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: _Kernels, logits: Tensor, target: Tensor) -> Any:
         formula, forward, _, alarm = ctx.kernels = kernels
-        checksums = alarm and logits.new_empty(2 * target.numel(), dtype=torch.int64)
+        checksums = logits.new_empty(2 * target.numel(), dtype=torch.int64) if alarm else None
         loss, moments, divisor = forward.runner(OP)(logits, target, formula, checksums)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(logits, target, moments, divisor, alarm and writes.to_save(ctx, checksums, logits))

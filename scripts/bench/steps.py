@@ -229,7 +229,7 @@ def lengths() -> Rows:
         ids = torch.randint(30000, (1, tokens), device="cuda")
         return step({"input_ids": ids, "labels": ids})
 
-    restart()
+    restart(route="always")
     step = JOBS["qwen3"].stepper(model := models.qwen3(layers=1), adamw(model))
     first_steps(step, text(16))
     compiles, previous, growth = [], triton.knobs.compilation.listener, {}
@@ -237,9 +237,9 @@ def lengths() -> Rows:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds and keeps a plan for each new length
     for name, swaps in (("stock", turns.patched("*")), ("ours", turns.patched())):
         turns.use(swaps)
-        train(9000)
+        train(2000)
         before = _resident_bytes(), torch.cuda.memory_allocated()
-        for tokens in random.Random(0).sample(range(1, 9000), 1000):
+        for tokens in random.Random(0).sample(range(1, 2000), 1000):
             train(tokens)
         growth[name] = {"host": _resident_bytes() - before[0], "device": torch.cuda.memory_allocated() - before[1]}
     torch.backends.cuda.enable_cudnn_sdp(True)

@@ -400,7 +400,7 @@ def test_a_class_whose_forward_is_replaced_later_gets_a_row(load):
     (module := load(NORMS)).RMSNorm(WIDTH)
     assert list(rows_of(module)) == ["custom.RMSNorm"]
     module.RMSNorm.forward = lambda self, x: x
-    assert any("another forward since" in each["reason"] for each in rows_of(module).values())
+    assert [each["state"] for each in rows_of(module).values() if "has since put" in each["reason"]] == ["skipped"]
 
 
 @pytest.mark.parametrize("name", OPS)

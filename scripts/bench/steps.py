@@ -214,7 +214,7 @@ def host() -> Rows:
         y.backward(x.detach())
 
     for route in ("always", "auto"):
-        restart(route)
+        restart(route=route)
         chain()
         tuned_kernels.freeze()
         row = turns.take({"ours": (turns.patched(), chain), "stock": (turns.patched("*"), chain)}, 3)

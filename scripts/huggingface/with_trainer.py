@@ -4,7 +4,7 @@ python scripts/huggingface/with_trainer.py --output_dir out --max_steps 6 --use-
 
 The model is tiny. With `--real_size` it has Qwen3-0.6B's shape, and a batch of 8 has 16,384 tokens:
 
-tuned-kernels compare -- python scripts/huggingface/with_trainer.py --output_dir out --real_size --warmup_steps 20
+tuned-kernels compare -- python scripts/huggingface/with_trainer.py --output_dir out --real_size
 """
 
 from transformers import HfArgumentParser, Trainer, TrainingArguments

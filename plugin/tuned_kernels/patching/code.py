@@ -1,16 +1,18 @@
-"""Redirect some of the names that one function looks up, and leave all else of it as it is.
+"""Redirect some of the calls that one function makes, and leave all else of it as it is.
 
 In `F.rms_norm(x)` one instruction loads the global `F`. It is made to load a new global instead, whose `rms_norm` is a
 stand-in. The function gains no frame and keeps its source, so tracebacks and TorchScript see what they did. The new
 global stays after an undo, since a frame or an inner function that is still alive may need it.
+
+A function that is loaded to be kept, compared or passed on is not redirected, so a stand-in never escapes its call.
 """
 
 import dis
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tuned_kernels.patching.registry import Declined
 
@@ -19,6 +21,14 @@ Path = tuple[str, ...]  # a global, and then attributes of modules
 
 _EDIT = "_tuned_kernels_edit"
 _MOST_NAMES = 128  # that one byte of a LOAD_GLOBAL can tell apart
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+
+
+class _Lookup(NamedTuple):
+    load: dis.Instruction  # of the global
+    path: Path
+    value: Any
+    is_called: bool
 
 
 def codes(code: CodeType) -> Iterator[CodeType]:
@@ -30,9 +40,9 @@ def codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def paths_to(function: FunctionType, identify: Callable[[Any], Found | None]) -> dict[Path, Found]:
-    """Each path that the function follows to a value that `identify` knows, with what it said."""
+    """Each path that the function follows to call a value that `identify` knows, with what it said."""
     lookups = (each for code in codes(stock_code(function)) for each in _lookups(code, function.__globals__))
-    return {path: what for _, path, value in lookups if (what := identify(value))}
+    return {each.path: what for each in lookups if each.is_called and (what := identify(each.value))}
 
 
 def reader(function: FunctionType, path: Path) -> Callable[[], Any]:
@@ -46,8 +56,8 @@ def redirected(function: FunctionType, stand_ins: Mapping[Path, Callable[..., An
 
     def rewrite(code: CodeType) -> CodeType:
         names, steps = list(code.co_names), bytearray(code.co_code)
-        for step, path, _ in _lookups(code, function.__globals__):
-            if path in aliases:
+        for step, path, _, is_called in _lookups(code, function.__globals__):
+            if is_called and path in aliases:
                 names += [] if aliases[path] in names else [aliases[path]]
                 if len(names) > _MOST_NAMES:
                     raise Declined("it uses too many names for one of them to be redirected")
@@ -62,7 +72,7 @@ def redirected(function: FunctionType, stand_ins: Mapping[Path, Callable[..., An
     return code
 
 
-def _lookups(code: CodeType, names: dict[str, Any]) -> Iterator[tuple[dis.Instruction, Path, Any]]:
+def _lookups(code: CodeType, names: dict[str, Any]) -> Iterator[_Lookup]:
     """Each load of a global, with the attributes of modules that follow it, and the value at their end."""
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for place, first in enumerate(steps):
@@ -74,7 +84,23 @@ def _lookups(code: CodeType, names: dict[str, Any]) -> Iterator[tuple[dis.Instru
                     break
                 path.append(step.argval)
                 value = object.__getattribute__(value, "__dict__").get(step.argval)  # which sets off no lazy import
-            yield first, tuple(path), value
+            yield _Lookup(first, tuple(path), value, _calls_top_of_stack(steps[place + len(path) :]))
+
+
+def _calls_top_of_stack(steps: Sequence[dis.Instruction]) -> bool:
+    """Whether these instructions call the value that has just been loaded, along the first branch of each choice.
+
+    A call's result takes the place of its callee, or the one below that. An argument lies higher than either.
+    """
+    height, resume_at = 0, 0  # of the stack, above the value
+    for step in steps:
+        if step.offset >= resume_at:
+            jumps = step.opname in ("JUMP_FORWARD", "FOR_ITER")
+            height += dis.stack_effect(step.opcode, step.arg, jump=jumps)
+            resume_at = step.argval if jumps else 0
+            if height < 0 or (height == 0 and step.opname in _CALLS):
+                return step.opname in _CALLS and height >= -1
+    return False
 
 
 class _Detour:
@@ -119,7 +145,7 @@ class Edit:
         """The pickler has taken along only the globals that the new code loads."""
         names = self.function.__globals__
         stock, new = (
-            {path[0] for each in codes(code) for _, path, _ in _lookups(each, names)}
+            {lookup.path[0] for each in codes(code) for lookup in _lookups(each, names)}
             for code in (self.stock, self._code)
         )
         missing = {name: names[name] for name in stock - new}

@@ -10,6 +10,7 @@ from test_recognition import WIDTH, kernel_calls, pair, plain, reasons, unit
 from transformers.activations import ACT2FN
 
 from helpers import DEVICE, randn
+from tuned_kernels.dispatch import site
 from tuned_kernels_patches.recognition import probing, reading
 
 
@@ -28,6 +29,16 @@ def test_a_norm_with_no_eps_is_swapped_and_has_the_stock_nan():
     x[0] = 0
     torch.testing.assert_close(swapped(x), stock(x), equal_nan=True)
     assert kernel_calls() == 1
+
+
+def test_an_attribute_that_changes_at_every_call_is_not_probed_for_ever(monkeypatch):
+    (stock, swapped), x, probes = pair(plain), randn(2, WIDTH), []
+    monkeypatch.setattr(site, "_MOST_BOUND", 3)
+    monkeypatch.setattr(probing, "recognise", lambda *given, f=probing.recognise: probes.append(1) or f(*given))
+    for eps in (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.1):
+        stock.eps = swapped.eps = eps
+        torch.testing.assert_close(swapped(x), stock(x))
+    assert (len(probes), kernel_calls(), reasons()) == (3, 4, "Norm: its attributes or arguments keep changing")
 
 
 def shifted(self, x, shift=None):

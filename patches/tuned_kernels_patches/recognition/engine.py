@@ -195,6 +195,8 @@ class Recogniser:
             self._read_names = frozenset(methods).isdisjoint if methods else None
 
     def _bind(self, constants: Any, *given: Tensor | None) -> Bound | str:
+        if self._site.is_full():  # a probe for each call would cost far more than a kernel saves
+            return f"{self._name}: its attributes or arguments keep changing"
         if self._binding_thread != threading.get_ident():
             raise _StaleGuard
         if self._code.fallback_reason:

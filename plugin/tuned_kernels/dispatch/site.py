@@ -76,6 +76,10 @@ class CallSite:
     def forget(self) -> None:
         self._bound = ({}, {})
 
+    def is_full(self) -> bool:
+        """Whether a new kind of call would be bound for that one call, and not kept."""
+        return sum(map(len, list(self._bound[is_grad_enabled()].values()))) >= _MOST_BOUND
+
     def _call_new(self, constants: Hashable, operands: Sequence[Any]) -> Any:
         if any(map(is_in_flight, operands)):
             return self.call(constants, *map(arrived, operands))
@@ -90,7 +94,7 @@ class CallSite:
         except (TypeError, ValueError) as error:  # not kept, since an invalid 4.0 equals a valid 4
             return leave_to_torch(self._op, str(error))
         bound = functools.partial(fallback.decline, self._op, decided) if isinstance(decided, str) else decided
-        if sum(map(len, list(self._bound[is_grad_enabled()].values()))) >= _MOST_BOUND:
+        if self.is_full():
             return bound(*operands)  # and none is dropped, as a checkpoint's recomputation must find its forward's
         current().on_change.add(self.forget)
         calls: tuple[Bound, EditSafe | None] = (bound.bound, bound) if isinstance(bound, EditSafe) else (bound, None)

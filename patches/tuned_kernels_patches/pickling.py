@@ -48,6 +48,12 @@ def by_value_as_stock(op: str, stock: FunctionType, swapped: Function) -> Functi
     return functools.update_wrapper(_at_home(chosen, stock), stock)
 
 
+def if_by_value_as_stock(op: str, stock: Any, swapped: Function) -> Function:
+    """The same, but a function that a pickle can name is spared the wrapper's frame."""
+    has_name = stock.__module__ != "__main__" and "<locals>" not in stock.__qualname__
+    return swapped if has_name else by_value_as_stock(op, stock, swapped)
+
+
 def _at_home(function: Any, stock: FunctionType) -> FunctionType:
     """A copy with the stock code's globals, since a pickle may name their module.
 

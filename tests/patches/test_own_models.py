@@ -162,6 +162,7 @@ class Layer(nn.Module):
         "imported(x, (16,), self.gain, 0.1)",
         "[F.rms_norm(each, (16,), self.gain, 0.1) for each in [x]][0]",
         "(F.rms_norm if x.ndim else F.layer_norm)(x, (16,), self.gain, eps=0.1)",
+        "F.rms_norm(*[x if x.ndim else None, tuple([n for n in x.shape[1:]])], **dict(weight=self.gain, eps=0.1))",
         "self.static(x) * self.gain",
         "self.decorated(x) * self.gain",
         "enclosed(x) * self.gain",
@@ -171,6 +172,43 @@ class Layer(nn.Module):
 def test_a_call_among_other_work_is_swapped_however_it_is_spelt(call, load):
     check_against_float64(load(LAYER.format(call)).Layer().to(DEVICE), randn(3, WIDTH))
     assert (sum(kernel_calls().values()), tk.report().fallbacks) == (1, [])
+
+
+AS_A_VALUE = """
+import contextlib, functools
+
+@contextlib.contextmanager
+def doubled():
+    stock = F.layer_norm
+    F.layer_norm = lambda *args: 2 * stock(*args)
+    try:
+        yield
+    finally:
+        F.layer_norm = stock
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.child = nn.Identity()
+
+    def values(self, *more):
+        self.kept = F.layer_norm if self.training else F.rms_norm
+        return self.kept, functools.partial(F.layer_norm, eps=0.1).func, [F.layer_norm, *more][0], id(F.layer_norm)
+
+    def forward(self, x):
+        with doubled():
+            y = F.layer_norm(x, (16,))
+        return y + F.layer_norm(x, (16,)) * (self.values()[0] is F.layer_norm)
+"""
+
+
+def test_a_function_of_pytorchs_that_is_kept_or_compared_is_still_itself(load, monkeypatch):
+    monkeypatch.setattr(F, "layer_norm", stock := F.layer_norm)
+    tk.enable()
+    layer, x = load(AS_A_VALUE).Layer(), randn(2, WIDTH)
+    assert layer.values() == (stock, stock, stock, id(stock))
+    torch.testing.assert_close(layer(x), 3 * stock(x, (WIDTH,)))
+    assert (F.layer_norm, pickle.loads(pickle.dumps(layer)).kept, kernel_calls()) == (stock, stock, {"layer_norm": 1})
 
 
 def test_a_norm_that_is_written_out_among_other_work_gets_a_row(load):
@@ -358,6 +396,11 @@ assert torch.equal(model(x), expected)
 """
 
 
+def run_without_the_plugin(pickled):
+    without = "import os; os.environ['TORCH_DEVICE_BACKEND_AUTOLOAD'] = '0'"
+    subprocess.run([sys.executable, "-c", without + RECEIVER], input=pickled, check=True)
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize(("pickler", "options"), [("ray.cloudpickle", {}), ("dill", {"recurse": True})])
 def test_a_model_from_main_that_is_pickled_by_value_runs_with_or_without_the_plugin(pickler, options, tmp_path):
@@ -365,12 +408,72 @@ def test_a_model_from_main_that_is_pickled_by_value_runs_with_or_without_the_plu
     script = tmp_path / "send.py"
     script.write_text(own_models.PRELUDE + NORMS + SENDER.format(pickler=pickler, options=options))
     pickled = subprocess.run([sys.executable, script], stdout=subprocess.PIPE, check=True).stdout
-    without = "import os; os.environ['TORCH_DEVICE_BACKEND_AUTOLOAD'] = '0'"
-    subprocess.run([sys.executable, "-c", without + RECEIVER], input=pickled, check=True)
+    run_without_the_plugin(pickled)
     tk.enable()
     model, x, expected = pickle.loads(pickled)
     torch.testing.assert_close(model.to(DEVICE)(x.to(DEVICE)).cpu(), expected, rtol=1e-4, atol=1e-4)
     assert kernel_calls() == {"layer_norm": 2, "rms_norm": 3}
+
+
+TRANSFORMERS_SENDER = """
+import transformers
+
+def rotate_half(x):
+    return torch.cat((-x[..., 8:], x[..., :8]), -1)
+
+def apply_rotary_pos_emb(q, k, cos, sin):
+    return q * cos + rotate_half(q) * sin, k * cos + rotate_half(k) * sin
+
+def l2norm(x, eps=1e-2):
+    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + eps)
+
+class Scale(nn.Module):  # too many arguments for the search of any model, so only that of Transformers finds it
+    def forward(self, x, first, second):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)
+
+class MLP(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+class Model(transformers.PreTrainedModel):
+    def __init__(self):
+        super().__init__(transformers.PretrainedConfig())
+        self.mlp, self.norm, self.scale = MLP(), RMSNorm(16), Scale()
+        self.post_init()
+
+    def forward(self, x):
+        angles = torch.linspace(0, 3, 8, device=x.device).repeat(len(x), 2)
+        q, k = apply_rotary_pos_emb(self.mlp(x), self.norm(x), angles.cos(), angles.sin())
+        return l2norm(q) + self.scale(k, None, None)
+
+import sys
+import ray.cloudpickle
+import tuned_kernels as tk
+
+model, x = Model(), torch.randn(2, 16)
+expected = model(x).detach()
+tk.enable()
+model.to(sys.argv[1])(x.to(sys.argv[1]))
+calls = {op: each["triton"] for op, each in tk.report().calls.items() if each["triton"]}
+assert calls == {"rms_norm": 2, "l2_norm": 1, "rotary": 1, "gated_activation": 1}, calls
+sys.stdout.buffer.write(ray.cloudpickle.dumps((model.cpu(), x, expected)))
+"""
+
+
+@pytest.mark.integration
+def test_a_transformers_model_from_main_is_pickled_by_value_with_its_own_mlp_rotary_and_norms(tmp_path):
+    pytest.importorskip("ray")
+    script = tmp_path / "send.py"
+    script.write_text(own_models.PRELUDE + NORMS + TRANSFORMERS_SENDER)
+    pickled = subprocess.run([sys.executable, script, str(DEVICE)], stdout=subprocess.PIPE, check=True).stdout
+    run_without_the_plugin(pickled)
+    tk.enable()
+    model, x, expected = pickle.loads(pickled)
+    torch.testing.assert_close(model.to(DEVICE)(x.to(DEVICE)).cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_classes_of_one_name_from_inside_a_function_each_get_their_own_formula():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tuned_kernels.patching.registry import Declined, Registry
+from tuned_kernels_patches import pickling
 from tuned_kernels_patches.other_kernels import decline_other_kernels
 from tuned_kernels_patches.recognition import engine
 from tuned_kernels_patches.recognition.norms import NORMS
@@ -37,7 +38,7 @@ def _offer_functions(registry: Registry, module: ModuleType) -> None:
     for name in _FUNCTIONS:
         if getattr(vars(module).get(name), "__module__", None) == module.__name__:
             patch = patch_name(module.__name__, name)
-            registry.offer(patch, f"{module.__name__}:{name}", functools.partial(engine.for_function, NORMS, patch))
+            registry.offer(patch, f"{module.__name__}:{name}", functools.partial(_swap_function, patch))
 
 
 def _offer_class(registry: Registry, owner: type) -> None:
@@ -47,9 +48,13 @@ def _offer_class(registry: Registry, owner: type) -> None:
 
 
 def _swap(owner: type, patch: str, forward: Any) -> Any:
-    decline_other_kernels(forward)
+    decline_other_kernels(forward := pickling.stock(forward))
     if "forward" in names_in(owner, "forward"):
         raise Declined("it calls the forward of its base class, which has a patch of its own")
     if builds_layers(owner):
         raise Declined("it holds other layers, whose norms have patches of their own")
-    return engine.for_forward(NORMS, owner, patch, forward)
+    return pickling.if_by_value_as_stock(NORMS.op, forward, engine.for_forward(NORMS, owner, patch, forward))
+
+
+def _swap_function(patch: str, function: Any) -> Any:
+    return pickling.if_by_value_as_stock(NORMS.op, function, engine.for_function(NORMS, patch, function))

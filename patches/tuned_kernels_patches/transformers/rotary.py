@@ -60,5 +60,4 @@ def _cell_of(value: Any) -> CellType | None:
 
 def _swap(patch: str, function: Any) -> Any:
     decline_other_kernels(function)
-    swapped = engine.for_function(ROTARY, patch, function)
-    return pickling.by_value_as_stock(ROTARY.op, function, swapped) if function.__module__ == "__main__" else swapped
+    return pickling.if_by_value_as_stock(ROTARY.op, function, engine.for_function(ROTARY, patch, function))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -58,6 +58,21 @@ def test_an_edit_that_first_comes_after_the_freeze_is_an_error_that_names_the_pa
         gradient(layer, run, in_place=True)
     tk.enable(exclude=PATCH)
     assert torch.equal(*(gradient(layer, run, in_place) for in_place in (False, True)))
+
+
+@pytest.mark.parametrize("kept", ["mm", "sum", "zeros"])
+def test_a_selective_checkpoint_sees_none_of_the_plugins_own_bookkeeping(layer, kept):
+    def block(x):
+        for _ in range(2):
+            x = layer(x * 2) * (x.sum() + torch.zeros(16, dtype=x.dtype, device=DEVICE))
+        return x
+
+    def contexts():
+        return create_selective_checkpoint_contexts([getattr(torch.ops.aten, kept).default])
+
+    x = randn(3, 16, dtype=torch.bfloat16)
+    found = torch.autograd.grad(checkpoint(block, x, use_reentrant=False, context_fn=contexts).sum(), x)
+    assert torch.equal(*found, *torch.autograd.grad(block(x).sum(), x))
 
 
 def test_an_error_of_the_scripts_own_names_no_patch(layer):

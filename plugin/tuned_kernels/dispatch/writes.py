@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tuned_kernels.runtime import torch_internals
 from tuned_kernels.runtime.device import Device
-from tuned_kernels.runtime.modes import saved_tensor_hook_home, saved_tensor_hooks
+from tuned_kernels.runtime.modes import saved_tensor_hook_home, saved_tensor_hooks, unseen_by_dispatch_modes
 from tuned_kernels.state import current
 
 _CHECKPOINT = "torch.utils.checkpoint"
@@ -28,11 +28,13 @@ class Checksum:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._shape = weakref.ref(tensor), tensor.shape
         self._alias: Tensor | None = tensor.detach()
-        self._before = self._after = _sum(self._alias)
+        with unseen_by_dispatch_modes():
+            self._before = self._after = _sum(self._alias)
 
     def release_if_unused(self) -> None:
         if self._alias is not None and torch_internals.is_only_owner(self._alias):
-            self._after, self._alias = self._sum_now(self._current()), None
+            with unseen_by_dispatch_modes():
+                self._after, self._alias = self._sum_now(self._current()), None
 
     def differs(self) -> Tensor:
         """A flag on the tensor's device."""
@@ -61,7 +63,8 @@ class Alarm:
     """A flag in the host's memory, which a kernel can set. The host sees it once the device has got that far."""
 
     def __init__(self, patch: str, device: Device) -> None:
-        self.flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.place.type == "cuda")
+        with unseen_by_dispatch_modes():
+            self.flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.place.type == "cuda")
         self._patch, self._word = patch, ctypes.c_int32.from_address(self.flag.data_ptr())
 
     def check(self) -> None:

@@ -12,6 +12,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 function_modes = torch._C._len_torch_function_stack
 dispatch_modes = torch._C._len_torch_dispatch_stack
 saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # call it with False
+# A context for the plugin's own bookkeeping. A selective checkpoint numbers the operators that it sees, and hands the
+# recomputation what the forward's operator of that number gave.
+unseen_by_dispatch_modes = torch._C._DisableTorchDispatch
 
 # The modules of torch's own modes that have no use for our operators: a default device, selective checkpointing, and
 # the counters of matrix products and of collectives.

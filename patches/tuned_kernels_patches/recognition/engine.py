@@ -195,6 +195,8 @@ class Recogniser:
             self._read_names = frozenset(methods).isdisjoint if methods else None
 
     def _bind(self, constants: Any, *given: Tensor | None) -> Bound | str:
+        if self._owner and not issubclass(self._owner, torch.nn.Module):  # a script may lend a forward to anything
+            return f"a layer's forward is called on a {self._name}, which is no layer"
         if self._site.is_full():  # a probe for each call would cost far more than a kernel saves
             return f"{self._name}: its attributes or arguments keep changing"
         if self._binding_thread != threading.get_ident():

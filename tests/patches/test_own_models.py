@@ -3,9 +3,11 @@
 import copy
 import functools
 import gc
+import inspect
 import pickle
 import subprocess
 import sys
+import types
 import weakref
 
 import pytest
@@ -209,6 +211,54 @@ def test_a_function_of_pytorchs_that_is_kept_or_compared_is_still_itself(load, m
     assert layer.values() == (stock, stock, stock, id(stock))
     torch.testing.assert_close(layer(x), 3 * stock(x, (WIDTH,)))
     assert (F.layer_norm, pickle.loads(pickle.dumps(layer)).kept, kernel_calls()) == (stock, stock, {"layer_norm": 1})
+
+
+HOLDING = """
+def rmsnorm(x, eps: float = 0.1):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + float(eps))
+
+class Holding(nn.Module):
+    def __init__(self, width, held=rmsnorm):
+        super().__init__()
+        self.linear, self.held = nn.Linear(width, width), held
+
+    def forward(self, x):
+        return self.held(self.linear(rmsnorm(x)))
+
+class HelpedNorm(nn.Module):
+    def forward(self, x):
+        return rmsnorm(x.float()).type_as(x)
+"""
+
+
+def test_a_helper_that_a_layer_also_holds_is_swapped_and_is_still_pickled_by_name(load):
+    layer, x = (module := load(HOLDING)).Holding(WIDTH).to(DEVICE), randn(2, WIDTH)
+    expected, signature = layer(x), inspect.signature(module.rmsnorm)
+    tk.enable()
+    torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(x), expected)
+    assert (kernel_calls(), inspect.signature(module.rmsnorm)) == ({"rms_norm": 2}, signature)
+    for convert in (torch.jit.script, functools.partial(torch.compile, backend="eager", fullgraph=True)):
+        assert torch.equal(convert(layer)(x), expected)
+    tk.disable()
+    assert torch.equal(layer(x), expected) and vars(module.rmsnorm) == {}
+
+
+def test_a_norm_that_calls_a_swapped_helper_is_swapped_whole(load):
+    tk.enable()
+    (module := load(HOLDING)).Holding(WIDTH)
+    check_against_float64(module.HelpedNorm(), randn(3, WIDTH, dtype=torch.bfloat16))
+    assert (kernel_calls(), tk.report().fallbacks) == ({"rms_norm": 1}, [])
+    assert {each["key"]["norm"]["x"] for each in tk.report().configs} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("holder", [None, types.SimpleNamespace()])
+def test_a_norms_forward_still_runs_on_something_that_is_no_layer(holder, load):
+    kind, x = load(HOLDING).HelpedNorm, randn(2, WIDTH)
+    expected = kind()(x)
+    tk.enable()
+    kind()
+    assert torch.equal(kind.forward(holder, x), expected)
+    assert ["which is no layer" in each["reason"] for each in tk.report().fallbacks] == [True]
 
 
 def test_a_norm_that_is_written_out_among_other_work_gets_a_row(load):
@@ -424,7 +474,7 @@ def rotate_half(x):
 def apply_rotary_pos_emb(q, k, cos, sin):
     return q * cos + rotate_half(q) * sin, k * cos + rotate_half(k) * sin
 
-def l2norm(x, eps=1e-2):
+def l2norm(x, eps):
     return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + eps)
 
 class Scale(nn.Module):  # too many arguments for the search of any model, so only that of Transformers finds it
@@ -442,13 +492,13 @@ class MLP(nn.Module):
 class Model(transformers.PreTrainedModel):
     def __init__(self):
         super().__init__(transformers.PretrainedConfig())
-        self.mlp, self.norm, self.scale = MLP(), RMSNorm(16), Scale()
+        self.mlp, self.norm, self.scale = MLP(), Holding(16), Scale()
         self.post_init()
 
     def forward(self, x):
         angles = torch.linspace(0, 3, 8, device=x.device).repeat(len(x), 2)
         q, k = apply_rotary_pos_emb(self.mlp(x), self.norm(x), angles.cos(), angles.sin())
-        return l2norm(q) + self.scale(k, None, None)
+        return l2norm(q, 1e-2) + self.scale(k, None, None)
 
 import sys
 import ray.cloudpickle
@@ -459,7 +509,7 @@ expected = model(x).detach()
 tk.enable()
 model.to(sys.argv[1])(x.to(sys.argv[1]))
 calls = {op: each["triton"] for op, each in tk.report().calls.items() if each["triton"]}
-assert calls == {"rms_norm": 2, "l2_norm": 1, "rotary": 1, "gated_activation": 1}, calls
+assert calls == {"rms_norm": 3, "l2_norm": 1, "rotary": 1, "gated_activation": 1}, calls
 sys.stdout.buffer.write(ray.cloudpickle.dumps((model.cpu(), x, expected)))
 """
 
@@ -468,7 +518,7 @@ sys.stdout.buffer.write(ray.cloudpickle.dumps((model.cpu(), x, expected)))
 def test_a_transformers_model_from_main_is_pickled_by_value_with_its_own_mlp_rotary_and_norms(tmp_path):
     pytest.importorskip("ray")
     script = tmp_path / "send.py"
-    script.write_text(own_models.PRELUDE + NORMS + TRANSFORMERS_SENDER)
+    script.write_text(own_models.PRELUDE + HOLDING + TRANSFORMERS_SENDER)
     pickled = subprocess.run([sys.executable, script, str(DEVICE)], stdout=subprocess.PIPE, check=True).stdout
     run_without_the_plugin(pickled)
     tk.enable()

@@ -4,16 +4,19 @@ import contextlib
 import dis
 import functools
 import inspect
-import sys
 from types import FunctionType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
+from tuned_kernels.dispatch import fallback
+from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.patching import code
 from tuned_kernels.patching.registry import Declined, Registry
 from tuned_kernels_patches import pickling
 from tuned_kernels_patches.custom import direct_calls, searching
 from tuned_kernels_patches.other_kernels import decline_other_kernels, kernel_library
-from tuned_kernels_patches.recognition import engine
+from tuned_kernels_patches.recognition import engine, probing
 from tuned_kernels_patches.recognition.norms import NORMS
 from tuned_kernels_patches.transformers.classes import builds_layers
 
@@ -38,15 +41,15 @@ class Norms:
     def _offer_function(self, prefix: str, owner: type, function: FunctionType) -> None:
         name = f"{prefix}.{function.__qualname__.rpartition('<locals>.')[2]}"
         if direct_calls.are_in(function) or direct_calls.are_out_of_reach(function):
-            self._offered.add(function)
-            self._registry.offer_method(name, code.holder(function), "__code__", functools.partial(_redirect, function))
+            edit = _redirect
         elif _may_be_a_norm_function(function):
-            self._offered.add(function)
-            target = f"{function.__module__}:{function.__name__}"
-            self._registry.offer_function(name, target, _swap_function, lambda _: None)
+            edit = _hand_over
         elif {"rsqrt", "mean"} <= {*function.__code__.co_names} and not any(map(_may_be_a_norm, owner.__mro__)):
-            self._offered.add(function)
-            self._registry.offer_method(name, code.holder(function), "__code__", _decline)
+            edit = _decline
+        else:
+            return
+        self._offered.add(function)
+        self._registry.offer_method(name, code.holder(function), "__code__", functools.partial(edit, function))
 
 
 def _may_be_a_norm(owner: type) -> bool:
@@ -80,7 +83,8 @@ def _may_be_a_norm_function(function: FunctionType) -> bool:
         "norm" in function.__name__.lower()
         and searching.required_arguments(function) == 1
         and not (names.isdisjoint({"rsqrt", "sqrt"}) or names.isdisjoint(_REDUCTIONS))
-        and getattr(sys.modules.get(function.__module__), "__dict__", {}).get(function.__name__) is function
+        and function.__globals__.get(function.__name__) is function
+        and not function.__closure__
     )
 
 
@@ -112,9 +116,20 @@ def _redirect(function: FunctionType, patch: str, _: None) -> code.Edit:
     return code.Edit(function, direct_calls.redirected(patch, function))
 
 
-def _decline(patch: str, _: None) -> None:
+def _hand_over(function: FunctionType, patch: str, _: None) -> code.Edit:
+    """A new function in its place would not do: a layer may hold the old one, which then cannot be pickled."""
+    stock, thread = code.stock_copy(function), probing.thread
+    recogniser = engine.Recogniser(NORMS, patch, stock, None).accepted()
+
+    def norm(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            leave_to_torch(NORMS.op, fallback.COMPILED)
+        elif not thread.is_probing and (result := recogniser.call(engine.NO_LAYER, args, kwargs)) is not None:
+            return result
+        return stock(*args, **kwargs)
+
+    return code.Handover(function, norm, patch)
+
+
+def _decline(function: FunctionType, patch: str, _: None) -> code.Edit:
     raise Declined("it seems to write a norm out among other work; a layer of its own, or F.rms_norm, would be swapped")
-
-
-def _swap_function(patch: str, function: Any) -> Any:
-    return pickling.by_value_as_stock(NORMS.op, function, engine.for_function(NORMS, patch, function))

@@ -1,4 +1,4 @@
-"""Redirect some of the calls that one function makes, and leave all else of it as it is.
+"""Patch a function's code, so that it keeps its identity: redirect some of its calls, or hand all of its work over.
 
 In `F.rms_norm(x)` one instruction loads the global `F`. It is made to load a new global instead, whose `rms_norm` is a
 stand-in. The function gains no frame and keeps its source, so tracebacks and TorchScript see what they did. The new
@@ -9,6 +9,7 @@ A function that is loaded to be kept, compared or passed on is not redirected, s
 
 import dis
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -52,7 +53,7 @@ def reader(function: FunctionType, path: Path) -> Callable[[], Any]:
 
 def redirected(function: FunctionType, stand_ins: Mapping[Path, Callable[..., Any]], label: str) -> CodeType:
     """The function's code, with these paths leading to their stand-ins. `label` makes the new globals' names unique."""
-    aliases = {path: re.sub(r"\W", "_", f"_tuned_kernels.{label}.{'.'.join(path)}") for path in stand_ins}
+    aliases = {path: _new_global(label, *path) for path in stand_ins}
 
     def rewrite(code: CodeType) -> CodeType:
         names, steps = list(code.co_names), bytearray(code.co_code)
@@ -70,6 +71,10 @@ def redirected(function: FunctionType, stand_ins: Mapping[Path, Callable[..., An
     for path, stand_in in stand_ins.items():
         function.__globals__[aliases[path]] = _Detour(path[1:], stand_in)
     return code
+
+
+def _new_global(*parts: str) -> str:
+    return re.sub(r"\W", "_", ".".join(("_tuned_kernels", *parts)))
 
 
 def _lookups(code: CodeType, names: dict[str, Any]) -> Iterator[_Lookup]:
@@ -148,9 +153,28 @@ class Edit:
             {lookup.path[0] for each in codes(code) for lookup in _lookups(each, names)}
             for code in (self.stock, self._code)
         )
-        missing = {name: names[name] for name in stock - new}
+        missing = {name: names[name] for name in stock - new if name in names}
         add_missing = _WhenLoaded(dict.update, _WhenLoaded(getattr, self.function, "__globals__"), missing)
         return tuple, ([_WhenLoaded(setattr, self.function, "__code__", self.stock), add_missing],)
+
+
+class Handover(Edit):
+    """Code that only calls a stand-in, for a function with no closure. It keeps its source and its signature."""
+
+    def __init__(self, function: FunctionType, stand_in: Callable[..., Any], label: str) -> None:
+        alias, stock = _new_global(label), stock_code(function)
+        function.__globals__[alias] = _Detour(("call",), stand_in)
+        code = eval(f"lambda *args, **kwargs: {alias}.call(*args, **kwargs)").__code__
+        origin = {name: getattr(stock, name) for name in ("co_name", "co_qualname", "co_filename", "co_firstlineno")}
+        super().__init__(function, code.replace(**origin))
+
+    def apply(self) -> None:
+        vars(self.function)["__signature__"] = inspect.signature(self.function)
+        super().apply()
+
+    def undo(self) -> None:
+        super().undo()
+        vars(self.function).pop("__signature__", None)
 
 
 class _WhenLoaded:
@@ -170,10 +194,16 @@ def stock_code(function: FunctionType) -> CodeType:
 
 def copy_with(function: FunctionType, code: CodeType) -> FunctionType:
     """A new function that has this code, and stands in for the given one."""
-    copy = FunctionType(stock_code(function), function.__globals__, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
+    copy = stock_copy(function)
     functools.update_wrapper(copy, function)
     Edit(copy, code).apply()
+    return copy
+
+
+def stock_copy(function: FunctionType) -> FunctionType:
+    """A new function that keeps the stock code when the given one is edited."""
+    copy = FunctionType(stock_code(function), function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 
 import tuned_kernels as tk
-from helpers import DEVICE, randn
+from helpers import DEVICE, randn, tiny_qwen3
 
 HALF = torch.bfloat16
 
@@ -48,6 +48,17 @@ def test_the_two_casts_are_skipped_and_the_bits_are_stocks():
     found, is_widened = outcome(model)
     assert (was_widened, is_widened) == (True, False)
     assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("enabled_first", [False, True])
+def test_a_lora_layer_is_not_taken_for_an_mlp(enabled_first):
+    if enabled_first:
+        tk.enable()
+    model = get_peft_model(tiny_qwen3(), LoraConfig(target_modules="all-linear"))
+    if not enabled_first:
+        tk.enable()
+    targets = [each["target"] for each in tk.report(model).patches if each["target"].startswith("peft.")]
+    assert "peft.tuners.lora.layer:Linear.forward" not in targets and targets
 
 
 @pytest.mark.parametrize(

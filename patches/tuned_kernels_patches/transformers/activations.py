@@ -16,7 +16,7 @@ from tuned_kernels_patches.recognition.activations import ACTIVATION
 from tuned_kernels_patches.transformers.classes import names_in, patch_name
 
 _MLP = re.compile("MLP|Mlp|FeedForward|FFN")
-_ACTIVATION = re.compile("^act|silu|gelu|relu|glu")
+_ACTIVATION = re.compile("^act(?!ive)|silu|gelu|relu|glu")  # PEFT's layers read `active_adapters`
 _EXPERTS_GATE = "_apply_gate"  # Transformers' interface for experts copies its default onto each class
 
 

@@ -526,6 +526,23 @@ def test_a_transformers_model_from_main_is_pickled_by_value_with_its_own_mlp_rot
     torch.testing.assert_close(model.to(DEVICE)(x.to(DEVICE)).cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_class_that_is_unpickled_by_value_over_its_patch_gets_a_row():
+    pickler = pytest.importorskip("ray.cloudpickle")
+
+    class ResetNorm(torch.nn.Module):
+        def forward(self, x):
+            return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 0.1)
+
+    def state():
+        return next(each["state"] for each in tk.report().patches if each["name"] == "custom.ResetNorm")
+
+    tk.enable()
+    pickled = pickler.dumps(ResetNorm())
+    assert state() == "applied"
+    pickle.loads(pickled)(randn(2, WIDTH))
+    assert (state(), kernel_calls()) == ("skipped", {})
+
+
 def test_classes_of_one_name_from_inside_a_function_each_get_their_own_formula():
     def make(eps):
         class Rescale(torch.nn.Module):

@@ -21,6 +21,8 @@ def held(owner: Any, attribute: str) -> Any:
 
 def may_call(function: FunctionType, other: Any) -> bool:
     """Whether a function may be a wrapper of the other. One with a closure may hold it at any depth."""
+    if function.__code__ == getattr(other, "__code__", None):  # a copy, as a class gets that is unpickled by value
+        return getattr(function, "__wrapped__", None) is other
     named = [function.__globals__.get(name) for name in function.__code__.co_names]
     return bool(function.__closure__) or any(each is other for each in (*named, *(function.__defaults__ or ())))
 

@@ -30,6 +30,7 @@ def workers_settings(path, **variables):
     [
         (HEAD + b"tuned_kernels:\n  warmup_steps: 5\n  strict: true\n", CLEAN),
         (b"\xef\xbb\xbftuned-kernels: # on\r\n  warmup-steps: '5'\r\n  strict: yes\r\n" + HEAD, CLEAN),
+        (HEAD + b"use_tuned_kernels: true\ntuned_kernels_warmup_steps: 5\ntuned-kernels-strict: true\n", CLEAN),
         (HEAD + b"use_tuned_kernels: true\n", Settings()),
         (HEAD + b"use-tuned-kernels: 'yes'\n", Settings()),
         (HEAD + b"tuned_kernels:\n", Settings()),
@@ -57,6 +58,7 @@ def test_a_variable_beats_the_block(tmp_path):
         (b"tuned_kernels: true", "the switch alone is use_tuned_kernels: true"),
         (b"use_tuned_kernels: maybe", "it takes true or false"),
         (b"tuned_kernels:\nwarmup_steps: 5", "accelerate.yaml had unknown keys .*warmup_steps"),
+        (b"tuned_kernels_strict: true", "accelerate.yaml had unknown keys .*tuned_kernels_strict"),
         (b"use_tuned_kernel: true", "accelerate.yaml had unknown keys .*use_tuned_kernel'"),
         (b"tuned_kernels:\n  config: nowhere.yaml", "nowhere.yaml cannot be read"),
         (b"tuned_kernels: [", "accelerate.yaml cannot be read"),

@@ -47,7 +47,8 @@ def checking_every_file(original: Callable[..., Any]) -> Callable[..., Any]:
             with contextlib.suppress(Exception):  # a file that it takes has no key of ours, and is not ours to judge
                 return original(config_file)
         file = files.parse(text, path)
-        ours = {name: file.pop(name) for name in list(file) if keys.is_switch_or_block(name)}
+        # Accelerate is left to refuse a setting with no switch beside it, which would have no effect and say nothing.
+        ours = {name: file.pop(name) for name in keys.ours(file)} if any(map(keys.is_switch_or_block, file)) else {}
         os.environ.update(settings.hand_down(ours, path, os.environ))
         with tempfile.NamedTemporaryFile("w", suffix=".yaml") as copy:
             try:

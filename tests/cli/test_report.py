@@ -53,6 +53,12 @@ def test_a_fault_is_named_with_its_rank_and_fails_the_command(spoil, fault, fold
     assert (ended.value.code, capsys.readouterr().out.partition("FAILED: ")[2]) == (1, f"{fault}\n")
 
 
+def test_a_run_shows_how_far_it_had_come(folder, capsys):
+    change(folder / "rank-0.json", steps=812)
+    main(["report", str(folder)])
+    assert "as rank 0 saw it after step 812\n" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("name", "message"), [("", "holds no rank-N.json"), ("missing", "cannot be read")])
 def test_a_folder_with_no_reports_is_an_error(name, message, tmp_path, capsys):
     with pytest.raises(SystemExit) as ended:

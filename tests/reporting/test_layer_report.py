@@ -130,10 +130,12 @@ def test_the_line_at_the_freeze_says_what_is_ours_and_what_is_left(caplog):
     route_small_calls(norm_elements=64, norm_tokens=0)
     run(norms(32, 8))
     run([torch.nn.LayerNorm(8, device=DEVICE)])
+    torch.nn.Embedding(4, 4, device=DEVICE).requires_grad_(False)(torch.zeros(2, dtype=torch.long, device=DEVICE))
     tk.freeze()
     (line,) = [each for each in caplog.messages if "frozen at step" in each]
     assert "; on our kernels: rms_norm; left to " in line
     assert "layer_norm (small), rms_norm (1 of 2 calls, small)" in line
+    assert "embedding (no backward)" in line
 
 
 @pytest.mark.parametrize("steps", [0, 1, 5])

@@ -63,8 +63,8 @@ def run(folder: Path) -> None:
 def _judge(run: _Run) -> bool:
     reports = sorted(run.reports, key=lambda each: each.rank)
     if reports and (origin := reports[0].origin()):
-        print("\n  ".join([f"run {run.name or 'with no process group'}, as rank {reports[0].rank} saw it", *origin]))
-        print()
+        name, first = run.name or "with no process group", reports[0]
+        print("\n  ".join([f"run {name}, as rank {first.rank} saw it after step {first.steps}", *origin]), end="\n\n")
     _show(("ranks", "op", "triton", "torch"), _calls(reports))
     _show(("ranks", "left to PyTorch", "reason", "calls"), _counted(reports, "fallbacks", ("op", "reason"), "calls"))
     owners = _counted(reports, "owners", ("op", "owner", "reason"), "layers")

@@ -11,7 +11,8 @@ from tuned_kernels.reporting.layers import PYTORCH
 from tuned_kernels.reporting.report import Report
 from tuned_kernels.state import State
 
-_IN_SHORT = {SMALL: "small", COMPILED: "compiled"}
+# By the start of a fallback reason.
+_IN_SHORT = {SMALL: "small", COMPILED: "compiled", "the table needs no gradient": "no backward"}
 _REPLACED = "has been replaced"  # a call with such a reason goes to the library that has replaced the function
 
 
@@ -42,7 +43,7 @@ def _left(report: Report) -> list[str]:
     for op, counts in reasons.items():
         calls, triton = sum(counts.values()), report.calls.get(op, {}).get("triton", 0)
         notes = [f"{calls} of {calls + triton} calls"] if triton else []
-        notes += [_IN_SHORT[reason] for reason in counts if len(counts) == 1 and reason in _IN_SHORT]
+        notes += [short for start, short in _IN_SHORT.items() if all(reason.startswith(start) for reason in counts)]
         named = f"{op} ({', '.join(notes)})" if notes else op
         left[PYTORCH] = [*(each for each in left[PYTORCH] if each != op), named]
     return [f"left to {owner}: {', '.join(ops)}" for owner, ops in left.items()]

@@ -73,6 +73,7 @@ def test_a_job_runs_off_and_then_on_with_the_same_input_and_is_stopped_before_it
     """It has no step to spare. Its flag, its `enable()` and its variable all ask for the plugin."""
     main = """
 import tuned_kernels
+os.environ["TUNED_KERNELS"] = "1"
 tuned_kernels.enable()
 note("on", tuned_kernels.report().enabled)
 print("the job's own output")
@@ -99,6 +100,8 @@ train(seed=int(sys.stdin.read()), workers=1)
         ("--steps 0 -- touch ran", "'0' is not a whole number from 1"),
         ("--steps 2.5 -- touch ran", "'2.5' is not a whole number from 1"),
         ("--timeout -1 -- touch ran", "'-1' is not a whole number from 1"),
+        ("--step 5 -- touch ran", "flag --step is not an option; the nearest is --steps"),
+        ("--sync-timeout 5 -- touch ran", "the nearest is --sync-timeout-s"),
         ("--route fast -- touch ran", "flag --route is 'fast'"),
         ("--json missing/out.json -- touch ran", "--json missing/out.json cannot be written: No such file"),
         ("--json . -- touch ran", "--json . cannot be written: Is a directory"),
@@ -141,6 +144,23 @@ def test_an_unseeded_job_that_ends_early_is_compared_on_the_steps_it_has_and_fai
     done = compare(tmp_path, "train(seed=os.getpid(), steps=2)", status=1)
     assert "An unseeded job does so too" in done.stdout and "1 of 2 steps were timed" in done.stdout
     assert figures(tmp_path)["losses_agree"] is False
+
+
+@pytest.mark.integration
+def test_a_tuned_run_that_dies_behind_a_pipe_is_not_judged_on_the_steps_that_it_had(tmp_path):
+    main = """
+train(steps=2 if os.environ["TUNED_KERNELS"] == "1" else 3)
+sys.exit(1)
+"""
+    done = compare(tmp_path, main, "sh", "-c", 'python "$0" | cat', status=2)
+    assert "the tuned run ended after step 2, and the stock run went on to step 3" in done.stderr
+    assert (done.stdout, (tmp_path / "my figures.json").exists()) == ("", False)
+
+
+@pytest.mark.integration
+def test_a_process_that_the_job_keeps_off_stays_off_in_the_tuned_run(tmp_path):
+    done = compare(tmp_path, "train()", "env", "TUNED_KERNELS=0", "python", status=2)
+    assert "the plugin was off at the end of the tuned run" in done.stderr
 
 
 @pytest.mark.integration

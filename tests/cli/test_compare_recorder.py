@@ -113,6 +113,22 @@ def test_steps_are_counted_as_the_freeze_counts_them(loop, record, weight):
     assert (found.losses, found.report["steps"], found.report["frozen_at_step"]) == ([1, 2, 3], 3, 1)
 
 
+@pytest.mark.parametrize("calls_backward", [True, False])
+def test_an_optimizer_that_steps_each_part_of_the_weights_in_turn_takes_one_step(calls_backward, record, weight):
+    """DeepSpeed's ZeRO does so. A job that replays its backward from a graph calls none."""
+    optimizer = torch.optim.SGD([{"params": weight}, {"params": torch.ones(1)}, {"params": torch.ones(1)}], lr=0.0)
+    groups = optimizer.param_groups
+
+    def step(number):
+        if calls_backward:
+            (weight.mean() * number).backward()
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+
+    assert record(step).losses == ([1, 2, 3] if calls_backward else [None] * 3)
+
+
 def test_megatrons_own_backward_has_a_loss_only_on_the_last_stage(record, weight):
     from megatron.core.pipeline_parallel import schedules
 

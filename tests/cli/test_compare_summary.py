@@ -16,6 +16,7 @@ REPORT = {
     "frozen_at_step": 1,
     "calls": {"rms_norm": {"triton": 6, "torch": 3}, "rotary": {"triton": 0, "torch": 0}},
     "fallbacks": [{"op": "rms_norm", "reason": "a small call", "calls": 3}],
+    "owners": [],
 }
 
 
@@ -80,6 +81,19 @@ def test_the_table_has_the_slowest_rank_the_largest_peak_and_the_stage_that_has_
         "",
         "The losses agree: they differ by at most 0.091%, and rounding in bfloat16 explains 0.68%.",
     ]
+
+
+def test_an_unknown_norm_and_another_librarys_op_are_shown_and_so_is_that_no_kernel_ran():
+    report = REPORT | {
+        "calls": {"rms_norm": {"triton": 0, "torch": 0}},
+        "fallbacks": [{"op": "norm", "reason": "unknown", "calls": 3}],
+        "owners": [{"op": "rotary", "owner": "Liger", "layers": 2, "reason": "rope=False"}],
+    }
+    stock, tuned = ([rank([2.0] * 3, index=index, report=each) for index in (0, 1)] for each in (None, report))
+    text = str(summary(stock, tuned))
+    rows = [line.split() for line in text.splitlines()]
+    assert (rows.count(["norm", "0", "6", "unknown"]), rows.count(["rotary", "Liger", "rope=False"])) == (1, 1)
+    assert "No layer has run on our kernels." in text
 
 
 def test_a_difference_on_any_rank_fails_and_the_first_is_named():

@@ -13,6 +13,7 @@ import yaml
 import tuned_kernels as tk
 from processes import run_python
 from tuned_kernels import startup
+from tuned_kernels.cli.compare.messages import Plan
 from tuned_kernels.state import current
 
 WAYS = [f"{library}:{form}" for library in ("transformers", "trl") for form in ("dict", "json", "yaml")]
@@ -100,6 +101,12 @@ def test_a_variable_beats_the_file(way, variables, expected):
 )
 def test_trls_command_line_beats_its_config(keys, command, expected):
     assert (parse("trl:config", keys, command=command.split()), warmup_steps()) == ((Arguments(seed=7),), expected)
+
+
+def test_trls_block_of_variables_does_not_turn_on_the_stock_run_of_compare():
+    os.environ |= Plan(False, 1, 1, "").switch
+    assert (parse("trl:config", {"env": {"TUNED_KERNELS": 1}}), warmup_steps()) == ((Arguments(seed=7),), None)
+    assert os.environ["TUNED_KERNELS"] == "1"
 
 
 @pytest.mark.parametrize("way", ["transformers:yaml", "trl:config"])

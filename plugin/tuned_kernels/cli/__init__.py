@@ -1,8 +1,9 @@
 """The `tuned-kernels` command. The subcommands that need torch are imported when they run, since torch is slow."""
 
 import argparse
+import difflib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from tuned_kernels import __version__, requirements, settings
 from tuned_kernels.cli import demo, launch, report
 from tuned_kernels.cli.errors import CommandError
 from tuned_kernels.settings import flags
+from tuned_kernels.settings.errors import printable
 
 _WIDEST = 2**18
 _LARGEST_COUNT = 10**6
+_COMPARE_OPTIONS = ("--steps", "--json", "--timeout")
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -38,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             from tuned_kernels.cli.compare import command as compare
 
             options, given, command = _parse_job(comparer, arguments[1:])
+            _refuse_misspelt_options(given)
             compare.run(given, command, options.steps, options.timeout, options.json)
         _run(parser.parse_args(arguments))
     except (CommandError, settings.SettingsError) as error:
@@ -102,6 +106,15 @@ def _parse_job(
     if not command or (unknown and not unknown[0].startswith("--")):
         parser.error(f"put the command after --, as in: {parser.prog} -- python train.py")
     return options, flags.parsed(options, "--", unknown), command
+
+
+def _refuse_misspelt_options(given: Iterable[str]) -> None:
+    """The check of the settings knows no option of `compare`, and would answer --step with --warmup-steps."""
+    known = [*_COMPARE_OPTIONS, *(f"--{name.replace('_', '-')}" for name in settings.DESCRIPTIONS)]
+    for flag in (f"--{name}" for name in given):
+        (nearest,) = difflib.get_close_matches(flag, known, n=1, cutoff=0)
+        if nearest in _COMPARE_OPTIONS:
+            raise CommandError(f"flag {printable(flag)} is not an option; the nearest is {nearest}")
 
 
 def _add_tune(commands: Any) -> None:

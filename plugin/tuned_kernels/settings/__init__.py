@@ -17,6 +17,7 @@ from tuned_kernels.settings.errors import SettingsError as SettingsError
 from tuned_kernels.settings.errors import shown
 
 SWITCH_VARIABLE = "TUNED_KERNELS"
+KEPT_OFF_VARIABLE = "_TUNED_KERNELS_KEPT_OFF"  # `compare` sets it for its stock run, whose job may set the switch
 VARIABLE_PREFIX = "TUNED_KERNELS_"
 FLAG_PREFIX = "--tuned-kernels-"
 NO_FILE = "none"
@@ -74,6 +75,8 @@ def load(
 
 def switch(environment: Mapping[str, str]) -> bool | None:
     """Return what TUNED_KERNELS says, or None if it is not set."""
+    if KEPT_OFF_VARIABLE in environment:
+        return False
     text = environment.get(SWITCH_VARIABLE, "")
     return boolean(text, f"variable {SWITCH_VARIABLE}", "1 or 0") if text.strip() else None
 

@@ -74,9 +74,16 @@ def _check_run(plan: Plan, records: list[Record], stock: list[Record]) -> None:
     if any((each.report is not None) != plan.tuned for each in records):
         raise CommandError(
             f"the plugin was {'off' if plan.tuned else 'on'} at the end of the {plan.name} run, so there is nothing to "
-            "compare. The job must not call tuned_kernels.disable() or set TUNED_KERNELS in its Python code, and its "
-            "Python needs Triton."
+            "compare. The job must not call tuned_kernels.disable(), set TUNED_KERNELS=0 or clear its environment, "
+            "and its Python needs Triton."
         )
     before, now = ([each.rank for each in run] for run in (stock, records))
     if before != now:
         raise CommandError(f"the ranks that trained were {before} in the stock run, and {now} in the tuned run")
+    for first, second in zip(stock, records, strict=True):
+        if len(second.losses) < len(first.losses):  # a pipe to `tee`, or a handler, hides a job's exit status
+            raise CommandError(
+                f"the tuned run ended after step {len(second.losses)}, and the stock run went on to step "
+                f"{len(first.losses)}. Look for an error in the job's output above: a script may hide its exit status. "
+                "If there is none, the job may have resumed from what the stock run saved, or may end by the clock."
+            )

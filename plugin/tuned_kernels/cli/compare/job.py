@@ -26,6 +26,10 @@ _WHAT_A_STEP_IS = (
     "A step is one of a torch optimizer, Megatron's train_step, or a call of tuned_kernels.step(). "
     "It is seen only on this machine, in a Python that has tuned-kernels and inherits the environment."
 )
+_AFTER_A_GOOD_STOCK_RUN = (
+    "The stock run did not fail. If the job fails with --exclude '*' too, which swaps nothing, "
+    "the cause may be a file that the stock run left."
+)
 
 
 @dataclass
@@ -37,7 +41,7 @@ class Job:
 
     def run(self, plan: Plan) -> list[Record]:
         """Return a record for each process that trained, in the order of their ranks."""
-        _show(f"{plan.name} run: {plan.warmup_steps} steps of warm-up, then {plan.timed_steps} that are timed")
+        _show(f"{plan.name} run: {plan.warmup_steps} steps of warm-up, then {plan.timed_steps} to time")
         ranks = _Ranks(plan)
         with open(plan.file, "x+b") as file, self._started(plan) as process:
             last_step = last_line = time.monotonic()
@@ -129,8 +133,8 @@ class _Ranks:
         run = f"the {self._plan.name} run"
         if status:
             cause = f" ({signal.strsignal(status - 128)})" if status - 128 in signal.valid_signals() else ""
-            hint = " The stock run did not fail." if self._plan.tuned else " The plugin was off."
-            raise CommandError(f"{run} failed with status {status}{cause}: {self.describe()}.{hint}")
+            hint = _AFTER_A_GOOD_STOCK_RUN if self._plan.tuned else "The plugin was off."
+            raise CommandError(f"{run} failed with status {status}{cause}: {self.describe()}. {hint}")
         if not self._progress:
             raise CommandError(f"{run} ended, and no step was seen. {_WHAT_A_STEP_IS}{self._resume_hint()}")
         # The others may be an earlier script of the command's, or an attempt that the launcher has restarted.

@@ -31,8 +31,10 @@ class Plan(msgspec.Struct, frozen=True):
 
     @property
     def switch(self) -> dict[str, str]:
-        """The variable that beats every flag, file and call of `enable` in the job."""
-        return {settings.SWITCH_VARIABLE: "1" if self.tuned else "0"}
+        """Nothing in the job turns the stock run on. In the tuned run it may still keep a process off."""
+        if self.tuned:
+            return {settings.SWITCH_VARIABLE: "1"}
+        return {settings.SWITCH_VARIABLE: "0", settings.KEPT_OFF_VARIABLE: "1"}
 
     def encode(self) -> str:
         """Return one word, since Accelerate's DeepSpeed launcher drops a variable that holds a space."""

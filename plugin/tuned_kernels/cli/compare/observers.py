@@ -22,7 +22,6 @@ Function = Callable[..., Any]
 def start_up() -> None:
     """Start a process of a job that `compare` runs."""
     plan = messages.Plan.decode(os.environ[messages.PLAN_VARIABLE])
-    os.environ.update(plan.switch)  # again, since a shell script in between may have set it
     startup.start_up()  # first, so that a freeze comes before the recorder's end of the same step
     observe(Recorder(plan, functools.partial(wait_to_be_killed, plan)))
 

@@ -21,12 +21,14 @@ from tuned_kernels.tuning.freeze.ranks import Membership, in_group
 
 
 class Recorder:
-    """Steps are counted as the freeze counts them, but in the stock run too, where the plugin counts nothing."""
+    """It counts the steps itself, since the plugin counts none in the stock run."""
 
     def __init__(self, plan: Plan, stop: Callable[[], None]) -> None:
         self._plan, self._stop = plan, stop
         self._counts = WeakIdKeyDictionary()  # by optimizer; this object stands for the steps that have none
         self._count = 0
+        self._backward_calls = 0
+        self._step_began = WeakIdKeyDictionary()  # by optimizer: the backward calls until then, and its first weight
         self._in_whole_step = False
         self._unscaled = WeakIdKeyDictionary()  # by scaled loss
         self._losses: list[list[torch.Tensor]] = []  # of each step that has ended
@@ -45,6 +47,7 @@ class Recorder:
         """The loss is copied on its device and read at the end, since reading it now would wait for the GPU."""
         if not isinstance(output, torch.Tensor) or output.is_meta or _is_capturing():
             return
+        self._backward_calls += 1
         if len(self._losses) < self._plan.warmup_steps:
             self._precisions |= precision.leading_to(output)
             self._gpu = output.device if output.is_cuda else self._gpu
@@ -67,6 +70,8 @@ class Recorder:
         if self._in_whole_step or torch_internals.optimizer_step_depth() > 1 or get_worker_info() or _is_capturing():
             return
         counter = self if optimizer is None else optimizer
+        if self._continues_a_step(counter):
+            return
         self._counts[counter] = self._counts.get(counter, 0) + 1
         if self._counts[counter] > self._count:
             self._count += 1
@@ -74,6 +79,16 @@ class Recorder:
                 torch_internals.after_backward(self._end_step)  # as a freeze would wait
             else:
                 self._end_step()
+
+    def _continues_a_step(self, optimizer: Any) -> bool:
+        """DeepSpeed's ZeRO steps one optimizer for each part of the weights in turn, with no backward in between."""
+        weights = (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])
+        first = id(next(weights, None))
+        calls_then, first_then = self._step_began.get(optimizer, (None, None))
+        if calls_then == self._backward_calls and first_then != first:
+            return True
+        self._step_began[optimizer] = self._backward_calls, first
+        return False
 
     def _end_step(self) -> None:
         self._losses.append(self._open_losses)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -59,6 +59,7 @@ class Summary:
             f"{steps} on {device}{f', {ranks} ranks' if ranks > 1 else ''}\n\n"
             + tabulate(("", "stock", "tuned", ""), self._figures())
             + tabulate(("swapped", "calls on our kernels", "left to PyTorch", ""), self._swapped())
+            + tabulate(("not swapped", "left to", ""), self._left_to_others())
             + "\n".join([*self._notes(), self._conclusion()])
         )
 
@@ -76,19 +77,27 @@ class Summary:
     def _swapped(self) -> Iterator[tuple[object, ...]]:
         """The calls of all ranks, with each op's most common fallback reason."""
         reports = self._tuned.reports
-        for op in dict.fromkeys(op for report in reports for op in report["calls"]):
+        fallbacks = [each for report in reports for each in report["fallbacks"]]
+        # A call that matches no formula, such as one of an unknown norm, is only among the fallbacks.
+        ops = [op for report in reports for op in report["calls"]] + [each["op"] for each in fallbacks]
+        for op in dict.fromkeys(ops):
             ours = sum(report["calls"].get(op, {}).get("triton", 0) for report in reports)
             reasons: Counter[str] = Counter()
-            for fallback in (each for report in reports for each in report["fallbacks"] if each["op"] == op):
+            for fallback in (each for each in fallbacks if each["op"] == op):
                 reasons[fallback["reason"]] += fallback["calls"]
             if ours or reasons:
                 yield op, ours, reasons.total(), max(reasons, key=reasons.__getitem__, default="")
 
+    def _left_to_others(self) -> Iterable[tuple[str, ...]]:
+        """The ops of layers that never call us, such as Liger's."""
+        rows = (row for report in self._tuned.reports for row in report["owners"])
+        return dict.fromkeys((row["op"], row["owner"], row["reason"]) for row in rows)
+
     def _notes(self) -> Iterator[str]:
         plan, reports = self._plan, self._tuned.reports
-        if not any(self._swapped()):
-            yield "No layer that the plugin swaps has run."
-        if any(report["backend"] == "interpreter" for report in reports):
+        if not any(calls["triton"] for report in reports for calls in report["calls"].values()):
+            yield "No layer has run on our kernels."
+        elif any(report["backend"] == "interpreter" for report in reports):
             yield "The kernels ran in Triton's interpreter, which shows their results and not their speed."
         if self._timed_steps < plan.timed_steps:
             yield f"The job ended by itself, so {self._timed_steps} of {plan.timed_steps} steps were timed."

@@ -27,7 +27,8 @@ _OPS = {  # by a pattern for the name of a layer's class or of a base; the first
 }
 _ROTARY_FUNCTION = re.compile("rotary|rope")
 _LOSS = "transformers.loss.loss_utils:ForCausalLMLoss"
-_HUB = Library("a hub kernel", "to hand it to us, load the model without use_kernels, and do not call kernelize")
+# In Transformers 5.27, `from_pretrained` takes hub kernels unless it is told not to.
+_HUB = Library("a hub kernel", "to hand it to us, load the model with use_kernels=False, and do not call kernelize")
 _NO_CALL = "its patch is applied, but this process's warm-up has seen no call of it outside torch.compile"
 
 

@@ -234,7 +234,7 @@ def test_a_rotary_kernel_from_the_hub_has_a_row():
     rotary.forward = MethodType(lambda _, q, k, cos, sin: (q, k), rotary)  # as `kernelize` does
     step(model)
     (row,) = tk.report(model).owners
-    assert (row["op"], row["owner"], "use_kernels" in row["reason"]) == ("rotary", "a hub kernel", True)
+    assert (row["op"], row["owner"], "use_kernels=False" in row["reason"]) == ("rotary", "a hub kernel", True)
     assert (owners(model)[ATTENTION, "rotary"], "rotary" in our_ops()) == ("a hub kernel", False)
 
 

@@ -120,6 +120,12 @@ def test_like_layers_of_a_list_share_a_printed_row():
     assert ["blocks.3", "rms_norm", "not", "seen"] in lines
 
 
+def test_the_first_line_says_if_the_plugin_is_off():
+    off = str(tk.report(norms(8))).splitlines()[0]
+    tk.enable()
+    assert ("the plugin is off" in off, "is off" in str(tk.report()).splitlines()[0]) == (True, False)
+
+
 def test_what_is_no_model_is_refused():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module or None, got a str"):
         tk.report("model")

@@ -84,6 +84,7 @@ class Report:
             if self.frozen
             else f"not frozen after {self.steps} steps"
         )
+        state = freeze if self.enabled else f"the plugin is off; {freeze}"
         tables: dict[tuple[str, ...], list[Any]] = {
             ("patch", "state", "reason"): [(each["name"], each["state"], each["reason"]) for each in self.patches],
             ("op", "triton", "torch"): [
@@ -102,7 +103,7 @@ class Report:
             ("warning",): [(warning,) for warning in self.warnings],
         }
         return (
-            f"tuned-kernels, rank {self.rank} of {self.world_size}, backend {self.backend}: {freeze}\n"
+            f"tuned-kernels, rank {self.rank} of {self.world_size}, backend {self.backend}: {state}\n"
             f"  tunings {self.tunings}; after the freeze: tunings {self.tunings_after_freeze}, "
             f"compiles {self.compiles_after_freeze}, misses {self.misses}\n"
             + "".join(f"  {line}\n" for line in self.origin())

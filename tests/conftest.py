@@ -1,3 +1,4 @@
+import gc
 import os
 
 for name in [name for name in os.environ if name.startswith("TUNED_KERNELS")]:
@@ -22,6 +23,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # `enable` and `disable` search the heap for layers, and the frameworks' imports fill most of it
 
 
 def pytest_runtest_setup(item):

@@ -38,7 +38,7 @@ def test_a_job_tunes_nothing_after_its_config_was_tuned(training, capsys):
             loss = model(ids, labels=ids).loss
         loss.backward()
 
-    assert job(step) == (0, 11, [])
+    assert job(step) == (0, 12, [])
 
 
 def test_widths_are_tuned_once(capsys):

@@ -272,6 +272,7 @@ def test_a_sharded_embedding_lets_its_ids_be_overwritten_before_the_backward():
         assert ours == stock
 
 
+@pytest.mark.integration
 def test_a_release_whose_gated_delta_net_has_other_methods_gives_no_warning_under_strict():
     source = """
         import sys, megatron.core.ssm.gated_delta_net as home, tuned_kernels as tk
@@ -284,6 +285,7 @@ def test_a_release_whose_gated_delta_net_has_other_methods_gives_no_warning_unde
     assert run_python(source).stdout == "[]\n"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_seam_that_has_moved_is_named_and_the_rest_still_apply(tmp_path, strict):
     (installed,) = importlib.util.find_spec("megatron").submodule_search_locations

@@ -14,7 +14,7 @@ import megatron_gpt
 from megatron_gpt import LENGTHS, Job
 from processes import run_ranks
 
-pytestmark = pytest.mark.xdist_group("megatron_training")
+pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("megatron_training")]
 
 LATE = "tensor, untied, one rank late"
 OVERLAP = {"overlap_grad_reduce": True}

@@ -82,6 +82,7 @@ def train(rank, join, folder, cases):
     return reports
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_trainer_fuses_the_head_and_follows_stock_across_the_freeze(layout, tmp_path):
     cases = [("llama", layout, False), ("gemma2", layout, True)]

@@ -54,6 +54,7 @@ def walk_every_norm_class(rank, join):
     return len(swapped), len(found)
 
 
+@pytest.mark.integration
 @pytest.mark.timeout(900)
 def test_nine_in_ten_row_norms_are_swapped_and_each_matches_its_stock_layer():
     """In a process of its own: hundreds of imported models would slow every later test."""

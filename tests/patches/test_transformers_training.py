@@ -55,6 +55,7 @@ def check_reports(folder, world_size, train):
         assert report["calls"][loss] == {"triton": 3 * 2, "torch": 0}
 
 
+@pytest.mark.integration
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("train", [trainer, accelerator])
 def test_two_ranks_follow_the_stock_loss_freeze_on_one_digest_and_resume(train, tmp_path):

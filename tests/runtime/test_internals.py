@@ -105,6 +105,6 @@ def test_a_direct_launch_passes_addresses_and_then_scalars(monkeypatch):
     (variant,), run, x = families.variants(key, families.candidates(key, h100())[0], h100()), mock.Mock(), torch.ones(8)
     monkeypatch.setattr(triton_internals, "direct_launch", lambda compiled: (run, ("function", "metadata")))
     monkeypatch.setattr(torch_internals, "cuda_accessors", lambda: (None, "stream of {}".format))
-    build._direct(None, variant, h100())(3, 2, (x, *[None] * 6), "x's layout", "other's", 1, 0.5)
-    arguments = (x.data_ptr(), *[0] * 6, "x's layout", "other's", 1, 0.5, None)
+    build._direct(None, variant, h100())(3, 2, (x, *[None] * 7), "x's layout", "other's", 1, 0.5, 0)
+    arguments = (x.data_ptr(), *[0] * 7, "x's layout", "other's", 1, 0.5, 0, None)
     run.assert_called_once_with(3, 2, 1, "stream of 0", "function", "metadata", *arguments)

@@ -239,7 +239,8 @@ class Registry:
             self._originals[replacement] = original
         targets = [(owner, attribute)]
         if places.has_aliases(owner, original):
-            patch.borrowed = not patch.cell_of and any(places.references(replacement))
+            # A built-in patch always makes a new function, so it is spared this pass over every global.
+            patch.borrowed = not patch.offered and any(places.references(replacement))
             aliases = places.namesakes(original, attribute) if patch.cell_of else places.references(original)
             targets += [place for place in aliases if place != (owner, attribute)]
             targets += places.table_entries(owner, original)

@@ -13,6 +13,7 @@ print(json.dumps(tuned_kernels.report().to_dict()))
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "first",
     [

@@ -6,6 +6,7 @@ from helpers import ON_GPU
 from processes import run
 
 
+@pytest.mark.integration
 def test_the_demo_trains_two_ranks_to_one_table_and_the_stock_loss(tmp_path):
     output = run("tuned-kernels", "demo", cwd=tmp_path, TRITON_INTERPRET=None, HF_HUB_OFFLINE=1).stdout
     assert ("Median step" if ON_GPU else "Triton's interpreter") in output

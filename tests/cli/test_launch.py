@@ -25,6 +25,7 @@ if "RANK" in os.environ:
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("command", "ranks"),
     [

@@ -35,6 +35,7 @@ def use_fla(rank, join, enabled_first):
     return tk.report(), set(kernel_names(launches))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("enabled_first", [False, True])
 def test_flas_layer_and_function_run_our_kernels_at_any_token_count(enabled_first):
     [(report, kernels)] = run_ranks(use_fla, 1, enabled_first)

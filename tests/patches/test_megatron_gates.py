@@ -284,6 +284,7 @@ def ranks():
     return run_ranks(on_two_ranks, 2, on_cpu=True)
 
 
+@pytest.mark.integration
 def test_packed_sequences_on_two_context_parallel_ranks_get_their_own_positions(ranks):
     assert [each["packed"] for each in ranks] == [None, None]
 

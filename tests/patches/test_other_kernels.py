@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import logging
 from types import MethodType
 
 import numpy as np
@@ -42,6 +43,8 @@ def stock_modules():
 def liger(monkeypatch):
     """Its kernels need two things of a GPU that the interpreter lacks: fp32 scalars for floats, and libdevice."""
     library = pytest.importorskip("liger_kernel.transformers")
+    # Its first call logs an exception. Pytest would keep that, and so the model's frame with the logits in it.
+    monkeypatch.setattr(logging.getLogger("liger_kernel.backends.registry"), "disabled", True)
     convert = interpreter._implicit_cvt
 
     def as_on_a_gpu(argument):

@@ -99,6 +99,7 @@ def skip_an_update(rank, join, short):
     return outcome()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("short", ["from the start", "later"])
 def test_a_rank_that_skips_an_update_does_not_time_out_in_a_group_that_rank_0_is_not_in(short):
     reports = run_ranks(skip_an_update, 3, short, timeout_s=60)
@@ -165,6 +166,7 @@ finally:
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("rank", "handler", "status"),
     [(0, "Ctrl-C", -signal.SIGINT), (1, "exits", 7), (0, "raises", 1), (0, "flags", 0), (1, "flags", 0)],

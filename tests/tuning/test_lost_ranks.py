@@ -54,6 +54,7 @@ def test_the_others_agree_without_a_rank(fault, last, agent_store):
         assert "no keys came from rank 2" in report["warnings"][0]
 
 
+@pytest.mark.integration
 def test_the_others_agree_on_no_change_if_rank_0_is_killed_while_it_tunes(agent_store):
     first, second, third = run_ranks(freeze_without, 3, "rank 0 is killed", True, port=agent_store.port)
     assert (first, second["table_digest"], second["block"]) == (KILLED, third["table_digest"], third["block"])
@@ -91,6 +92,7 @@ if not restarted:
 """
 
 
+@pytest.mark.integration
 def test_an_elastic_restart_under_two_agents_freezes_afresh(tmp_path):
     (tmp_path / "job.py").write_text(ELASTIC_JOB)
     command = f"""-m torch.distributed.run --nnodes 2 --max-restarts 2 --local-addr 127.0.0.1
@@ -102,6 +104,7 @@ def test_an_elastic_restart_under_two_agents_freezes_afresh(tmp_path):
     assert [(each["places"], each["warnings"]) for each in reports] == [([1], [])] * 2 + [([2], [])] * 2
 
 
+@pytest.mark.integration
 def test_1024_ranks_on_one_store_agree_and_their_traffic_grows_no_faster_than_they_do():
     script = Path(__file__).parents[2] / "scripts" / "bench" / "many_ranks.py"
     few, many = map(json.loads, run(sys.executable, script, "--ranks", 128, 1024, "--repeats", 1).stdout.splitlines())

@@ -163,6 +163,7 @@ def freeze_after_the_store_is_gone(rank, join):
     return outcome()
 
 
+@pytest.mark.integration
 def test_a_lost_store_gives_a_warning_and_training_goes_on():
     for report in run_ranks(freeze_after_the_store_is_gone, 2):
         assert (report["frozen"], report["places"]) == (True, [0])
@@ -325,6 +326,7 @@ def gradients(rank, join, favourite, settings, deterministic):
     return bits, outcome()["places"], tk.report().calls["rms_norm"]["triton"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("mode", ["named table", "deterministic"])
 def test_two_runs_give_the_same_bits(mode, tmp_path):
     settings = {"table": tmp_path / "table.json"} if mode == "named table" else {}

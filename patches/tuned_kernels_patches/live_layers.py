@@ -31,7 +31,7 @@ class LiveLayers:
 
     def follow_class(self, layer: torch.nn.Module) -> None:
         """A hook keeps the forward that it found, patched or stock. Give it the one that the class has now."""
-        name, own = _own_forward(layer)
+        name, own = own_forward(layer)
         current, stock = _class_forward(layer), self._registry.original_of
         if isinstance(own, MethodType) and own.__self__ is layer and stock(own.__func__) is stock(current):
             vars(layer)[name] = MethodType(current, layer)
@@ -43,7 +43,7 @@ class LiveLayers:
         kept: Counter[tuple[type, str]] = Counter()
         patched = [patch.replacement for patch in self._registry.applied()]
         for layer in {id(each): each for model in self.models() for each in model.modules()}.values():
-            own = _own_forward(layer)[1]
+            own = own_forward(layer)[1]
             if own and (current := _class_forward(layer)) in patched and getattr(own, "__func__", None) is not current:
                 kept[type(layer), str(getattr(inspect.unwrap(own), "__module__", "another library"))] += 1
         return [
@@ -62,5 +62,5 @@ def _class_forward(layer: torch.nn.Module) -> Any:
     return getattr(type(layer), "forward", None)
 
 
-def _own_forward(layer: torch.nn.Module) -> tuple[str, Any]:
+def own_forward(layer: torch.nn.Module) -> tuple[str, Any]:
     return next(((name, vars(layer)[name]) for name in _OWN_FORWARDS if name in vars(layer)), ("", None))

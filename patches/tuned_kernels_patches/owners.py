@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.reporting.layers import NOT_SEEN, PYTORCH, Claim
+from tuned_kernels_patches.live_layers import own_forward
 from tuned_kernels_patches.other_kernels import LIGER, UNSLOTH, Library, home_of, library_of, unwrapped
 
 _OPS = {  # by a pattern for the name of a layer's class or of a base; the first that matches counts
@@ -60,7 +61,7 @@ class _Survey:
         if (id(layer), around) in self._visited or isinstance(layer, torch.jit.ScriptModule):
             return
         self._visited.add((id(layer), around))
-        own = vars(layer).get("_old_forward") or vars(layer).get("forward")  # the first is under Accelerate's hook
+        own = own_forward(layer)[1]
         library = library_of(own) if own else self._class(type(layer)).library
         for claim in (*self._of_forward(layer, own, library, around), *self._of_rotary(layer, library)):
             # A model may be met alone, and again inside another.

@@ -72,8 +72,7 @@ def _may_be_a_norm(owner: type) -> bool:
 def _own_code(owner: type, forward: FunctionType) -> list[FunctionType]:
     """The forward, the methods that it names, and their helpers."""
     named = (inspect.getattr_static(owner, name, None) for name in forward.__code__.co_names)
-    plain = [each.__func__ if type(each) in (staticmethod, classmethod) else each for each in named]
-    return searching.with_helpers([forward, *(each for each in plain if type(each) is FunctionType)])
+    return searching.with_helpers([forward, *searching.functions_among(named)])
 
 
 def _may_be_a_norm_function(function: FunctionType) -> bool:

@@ -31,7 +31,11 @@ def _is_model_code(names: dict[str, Any]) -> bool:
 
 def methods(owner: type) -> list[FunctionType]:
     """Those of the class itself that a forward may call."""
-    values = [value for name, value in list(vars(owner).items()) if name != "__init__"]
+    return functions_among(value for name, value in list(vars(owner).items()) if name != "__init__")
+
+
+def functions_among(values: Iterable[Any]) -> list[FunctionType]:
+    """The plain functions among a class's attributes, with those of its static and class methods."""
     plain = [each.__func__ if type(each) in (staticmethod, classmethod) else each for each in values]
     return [each for each in plain if type(each) is FunctionType]
 

@@ -6,19 +6,11 @@ was started with, and every unrelated subprocess would inherit it.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from tuned_kernels.patching.code import WhenLoaded
+
 _ATTRIBUTE = "_tuned_kernels_settings"
-
-
-@dataclass
-class _CallWhenUnpickled:
-    function: Callable[[str], None]
-    argument: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.function, (self.argument,)
 
 
 def starting(
@@ -30,7 +22,7 @@ def starting(
     def start(self: Any) -> Any:
         if (settings := packed()) is None or _loads_data(self):
             return original(self)
-        vars(self)[_ATTRIBUTE] = _CallWhenUnpickled(adopt, settings)
+        vars(self)[_ATTRIBUTE] = WhenLoaded(adopt, settings)
         try:
             return original(self)
         finally:

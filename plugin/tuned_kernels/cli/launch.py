@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tuned_kernels import settings
+from tuned_kernels.reporting.journal import say
 from tuned_kernels.settings import files
 
 
@@ -54,7 +55,3 @@ def _warn_of_another_python(program: str) -> None:
         and Path(found).parent.resolve() != Path(sys.executable).parent.resolve()
     ):
         say(f"{found} is outside this environment, {sys.prefix}: the plugin is on only if it is installed there too")
-
-
-def say(message: str) -> None:
-    print(f"tuned-kernels: {message}", file=sys.stderr, flush=True)

@@ -154,8 +154,8 @@ class Edit:
             for code in (self.stock, self._code)
         )
         missing = {name: names[name] for name in stock - new if name in names}
-        add_missing = _WhenLoaded(dict.update, _WhenLoaded(getattr, self.function, "__globals__"), missing)
-        return tuple, ([_WhenLoaded(setattr, self.function, "__code__", self.stock), add_missing],)
+        add_missing = WhenLoaded(dict.update, WhenLoaded(getattr, self.function, "__globals__"), missing)
+        return tuple, ([WhenLoaded(setattr, self.function, "__code__", self.stock), add_missing],)
 
 
 class Handover(Edit):
@@ -177,7 +177,7 @@ class Handover(Edit):
         vars(self.function).pop("__signature__", None)
 
 
-class _WhenLoaded:
+class WhenLoaded:
     """Is unpickled as the result of a call."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:

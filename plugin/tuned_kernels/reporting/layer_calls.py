@@ -77,7 +77,7 @@ class LayerCalls:
     def start(self) -> None:
         """Call this before the first call is counted."""
         self._awaits_training = True
-        self._resume(min(_MOST_BEFORE_TRAINING, _MOST_CALLS))
+        self._resume(_MOST_BEFORE_TRAINING)
 
     def note_training(self) -> None:
         """A call that autograd follows has been met."""

@@ -16,7 +16,7 @@ from tuned_kernels.cli.compare import keeper, messages
 from tuned_kernels.cli.compare.messages import Plan, Progress, Record
 from tuned_kernels.cli.compare.standard_input import StandardInput
 from tuned_kernels.cli.errors import CommandError
-from tuned_kernels.cli.launch import say
+from tuned_kernels.reporting.journal import say
 from tuned_kernels.reporting.ranks import name_ranks
 
 _POLL_S = 0.1

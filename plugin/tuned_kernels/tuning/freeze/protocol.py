@@ -3,12 +3,12 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterable
-from importlib import metadata
 from typing import NamedTuple
 
 import msgspec
 import triton
 
+from tuned_kernels.reporting import provenance
 from tuned_kernels.reporting.journal import StrictError, summarize
 from tuned_kernels.tuning import families, foreign_choices
 from tuned_kernels.tuning.foreign.state import ForeignTunings
@@ -96,7 +96,7 @@ def _traits(tuner: Tuner, others: ForeignTunings, choices: list[Entry]) -> dict[
     settings = msgspec.structs.asdict(tuner.settings)
     traits = {
         "Triton version": triton.__version__,
-        "plugin version": next((each.version for each in metadata.distributions(name="tuned-kernels")), ""),
+        "plugin version": provenance.version("tuned-kernels") or "",
         **{f"kernel source of the {families.family_of(each.key).name}": each.platform.source for each in choices},
         "device": ", ".join(sorted(devices)),
         **{f"setting {name}": str(value) for name, value in settings.items() if name not in _LOCAL_SETTINGS},

@@ -27,6 +27,9 @@ _MOST_GROUPS = 2**15  # with the segments of wide groups, they must fit a grid's
 # Below this many elements, a launch from Python costs the host more than the kernel saves the GPU. The limit is a
 # compromise between hosts: a slow one pays up to 190 µs for a call through Triton, forward plus backward.
 _FEWEST_ELEMENTS = 6 * 2**20
+# A LayerNorm competes with a stock one that is fused already, so it gains only where the GPU bounds the step. A step's
+# work on the GPU grows with its tokens times the square of its width, so a narrow model gets there with more elements.
+_FEWEST_WORK, _MOST_SMALL_ELEMENTS = 10 * 2**30, 14 * 2**20
 # Query heads are together up to twice as wide as their model, so their norm is that much larger in a step as small.
 # Key heads are not, and only the count of tokens tells the two apart.
 _WIDEST_HEAD = 256
@@ -140,9 +143,10 @@ def patch_site(op: str, patch: str) -> CallSite:
     return CallSite(op, bind_patch, takes_dtensors=True)
 
 
-def fewest_elements(place: torch.device) -> int:
-    """The size under which a call that PyTorch has a fused operator for stays with it."""
-    return current().limit("norm elements", _FEWEST_ELEMENTS, device.describe(place))
+def fewest_elements(place: torch.device, norm: Norm | None = None) -> int:
+    """The size under which a call that PyTorch has a fused operator for stays with it; with no `norm`, the least."""
+    narrow = min(_FEWEST_WORK // norm.width, _MOST_SMALL_ELEMENTS) if norm and norm.kind == "layer" else 0
+    return current().limit("norm elements", max(narrow, _FEWEST_ELEMENTS), device.describe(place))
 
 
 def autocast_widens(op: str, x: Tensor) -> bool:
@@ -160,8 +164,8 @@ def routing_limit(formula: Formula, norm: Norm, x: Tensor) -> int:
     if not plain or any(dtype not in (None, norm.y) for dtype in (norm.weight, norm.bias)):
         return 0
     if norm.y == "float32":
-        return fewest_elements(x.device) // (1 if norm.x == norm.y else 2)
-    return fewest_elements(x.device) if norm.x == norm.y and not autocast_widens(formula.op, x) else 0
+        return fewest_elements(x.device, norm) // (1 if norm.x == norm.y else 2)
+    return fewest_elements(x.device, norm) if norm.x == norm.y and not autocast_widens(formula.op, x) else 0
 
 
 def _order_in_memory(x: Tensor) -> list[int] | None:

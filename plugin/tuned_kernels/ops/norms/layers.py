@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
+from torch.nn import LayerNorm, Parameter
 
 from tuned_kernels.dispatch import fallback, in_place
 from tuned_kernels.dispatch.fallback import leave_to_torch
@@ -44,7 +44,10 @@ def rms_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
 
 
 def layer_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
-    """Stock LayerNorm is fused already, so a small call gains nothing that could pay for a guard, and skips it."""
+    """Stock LayerNorm is fused already, so a small call gains nothing that could pay for a guard, and skips it.
+
+    What it does check is paid for by the frames that it spares: that of `F.layer_norm`, and two of `Module.__getattr__`.
+    """
     small = _SmallCalls(patch)
     held = torch_internals.holder(call=CallSite("layer_norm", small.bind, takes_dtensors=True).call, small=small)
 
@@ -53,7 +56,17 @@ def layer_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
         if is_dynamo_compiling():
             leave_to_torch("layer_norm", fallback.COMPILED)
             return stock(self, input)
-        shape, weight, bias, eps = self.normalized_shape, self.weight, self.bias, self.eps
+        shape, eps, own = self.normalized_shape, self.eps, self.__dict__
+        if (
+            type(self) is LayerNorm
+            and "weight" not in own
+            and "bias" not in own
+            and "weight" in (parameters := own["_parameters"])
+            and "bias" in parameters
+        ):
+            weight, bias = parameters["weight"], parameters["bias"]
+        else:
+            weight, bias = self.weight, self.bias
         if (
             type(input) is Tensor
             and type(weight) is Parameter

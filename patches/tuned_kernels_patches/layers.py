@@ -3,7 +3,18 @@
 import functools
 
 from tuned_kernels.patching.registry import Registry
-from tuned_kernels_patches import custom, fla, live_layers, lora, megatron, owners, torch_loss, torch_nn, transformers
+from tuned_kernels_patches import (
+    custom,
+    fla,
+    live_layers,
+    lora,
+    megatron,
+    owners,
+    torch_loss,
+    torch_nn,
+    torch_optim,
+    transformers,
+)
 from tuned_kernels_patches.transformers import experts
 from tuned_kernels_patches.transformers import loss as transformers_loss
 from tuned_kernels_patches.transformers.classes import model_classes
@@ -14,7 +25,7 @@ def register(registry: Registry) -> None:
     live = live_layers.LiveLayers(registry)
     models = transformers.Models(registry, live)
     custom_models = custom.Models(registry)
-    for framework in (torch_nn, torch_loss, transformers_loss, experts, lora, megatron, fla):
+    for framework in (torch_nn, torch_loss, torch_optim, transformers_loss, experts, lora, megatron, fla):
         framework.register(registry)
 
     def catch_up() -> None:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tuned_kernels as tk
 from helpers import DEVICE, FLOATS, assert_rounded, draw_bags, exact_bags, kernel_names, randn, refuse_to_build
 from tuned_kernels import ops
-from tuned_kernels.ops.bags.launch import records
+from tuned_kernels.runtime import uploads
 
 
 def indices(*values):
@@ -235,7 +235,7 @@ def test_bad_offsets_and_ids_are_named(ids, offsets, message, dtype, monkeypatch
 
 def test_records_that_are_spelt_out_for_a_graph_keep_all_their_bits():
     fields = [0, -1, 2**47 + 1, 2**62 + 1, -(2**53) - 1]
-    assert records.spell_out(fields, torch.device(DEVICE)).tolist() == fields
+    assert uploads.spell_out(fields, torch.device(DEVICE)).tolist() == fields
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends the process on a GPU")

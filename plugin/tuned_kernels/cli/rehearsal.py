@@ -39,11 +39,20 @@ def keys_met(model: Path | None, widths: Sequence[int], dtypes: Sequence[str], d
             for width, family in itertools.product(widths, families.registered()):
                 with _autocast(autocast, device):
                     family.rehearse(width, weights, autocast or weights, device.place)
+        if not current().tuner.slots:
+            raise CommandError("no layer that the plugin swaps has run; `tuned-kernels doctor` lists the patches")
+        for weights, _ in _precisions(dtypes):
+            _step_an_optimizer(weights, device)
         keys = [slot.key for slot in current().tuner.slots.values()]
-    if not keys:
-        raise CommandError("no layer that the plugin swaps has run; `tuned-kernels doctor` lists the patches")
     frozen = [each for key in keys for each in families.family_of(key).with_frozen_weights(key)]
     return list(dict.fromkeys([*keys, *frozen]))
+
+
+def _step_an_optimizer(dtype: torch.dtype, device: Device) -> None:
+    """That of `Trainer`. Its key is the same for any model."""
+    weight = torch.zeros(1, dtype=dtype, device=device.place)
+    weight.grad = torch.zeros_like(weight)
+    torch.optim.AdamW([weight], fused=True).step()
 
 
 def _precisions(dtypes: Sequence[str]) -> Iterator[tuple[torch.dtype, torch.dtype | None]]:

@@ -4,6 +4,7 @@ import torch  # noqa: F401  (first, as it may turn the plugin on, which imports 
 
 from tuned_kernels.ops.activations.op import gated_activation
 from tuned_kernels.ops.activations.tuning import FAMILY as _ACTIVATIONS
+from tuned_kernels.ops.adam.tuning import FAMILY as _ADAM
 from tuned_kernels.ops.bags.op import embedding_bag
 from tuned_kernels.ops.bags.tuning import FAMILY as _BAGS
 from tuned_kernels.ops.embeddings.op import embedding, embedding_backward_
@@ -17,7 +18,7 @@ from tuned_kernels.ops.rope.op import rotary
 from tuned_kernels.ops.rope.tuning import FAMILY as _ROPE
 from tuned_kernels.tuning import families
 
-for _family in (_NORMS, _EMBEDDINGS, _BAGS, _LOSSES, _ROPE, _ACTIVATIONS, _EXPERTS):
+for _family in (_NORMS, _EMBEDDINGS, _BAGS, _LOSSES, _ROPE, _ACTIVATIONS, _EXPERTS, _ADAM):
     families.register(_family)
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Where a row of a strided tensor starts."""
+"""Where a kernel finds its data: a row of a strided tensor, or an address that it has loaded."""
 
 import triton
 import triton.language as tl
@@ -22,3 +22,9 @@ def row_starts(rows: tl.tensor, layout: tl.tuple, vector: tl.constexpr) -> tl.te
     if inner_reciprocal != 0:
         starts += _quotient(rows, inner_reciprocal) * inner_jump + _quotient(rows, outer_reciprocal) * outer_jump
     return starts * vector
+
+
+@triton.jit
+def at(address: tl.tensor, dtype: tl.constexpr, vector: tl.constexpr = 1) -> tl.tensor:
+    """A pointer from an address in an int64, which the host has aligned to `vector` elements."""
+    return tl.multiple_of(address.to(tl.pointer_type(dtype)), vector * dtype.primitive_bitwidth // 8)

@@ -36,6 +36,12 @@ def tensor_guard(examples: Sequence[tuple[torch.Tensor, int]]) -> Callable[..., 
     return guards.check
 
 
+def exact_guard(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """The same check, of every size and stride too. Both fail on one tensor that is given twice."""
+    guards = torch._C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check
+
+
 def holds_its_values(tensor: torch.Tensor) -> bool:
     """False of a negated view, of autograd's tensors of zeros, and of the gradients of `is_grads_batched`."""
     return torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())

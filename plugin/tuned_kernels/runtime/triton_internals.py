@@ -128,8 +128,18 @@ def faithful_interpreter() -> Iterator[None]:
     """Make the interpreter, whose state is global, do what a GPU does for one launch."""
     from triton.runtime import interpreter
 
-    # numpy would warn of the arithmetic in masked lanes.
-    with _interpreter_lock, mock.patch.multiple(interpreter, **_corrections(interpreter)), np.errstate(all="ignore"):
+    def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
+        """It would round the product."""
+        return interpreter.TensorHandle(
+            (x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
+
+    with (
+        _interpreter_lock,
+        mock.patch.multiple(interpreter, **_corrections(interpreter)),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_fma", fma),
+        np.errstate(all="ignore"),  # numpy would warn of the arithmetic in masked lanes
+    ):
         yield
 
 

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 
 from tuned_kernels.ops.bags.kernels.listing import NO_BAG
-from tuned_kernels.ops.bags.kernels.records import Column, at, read_record
+from tuned_kernels.ops.bags.kernels.records import Column, read_record
 from tuned_kernels.ops.embeddings.kernels.run_sum import RunSumSpec, scramble, sum_tile
 from tuned_kernels.ops.embeddings.kernels.token_sort import NO_ROW
 from tuned_kernels.runtime.dependent_launch import admit_next, await_previous
+from tuned_kernels.runtime.rows import at
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tuned_kernels.ops.bags.kernels.records import Column, at, read_record
+from tuned_kernels.ops.bags.kernels.records import Column, read_record
 from tuned_kernels.runtime.dependent_launch import admit_next
+from tuned_kernels.runtime.rows import at
 
 NO_BAG = tl.constexpr(-1)  # of padding, and of ids after the last bag
 

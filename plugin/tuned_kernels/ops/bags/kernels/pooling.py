@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from tuned_kernels.ops.bags.batches import Tile
-from tuned_kernels.ops.bags.kernels.records import Column, at, read_record
+from tuned_kernels.ops.bags.kernels.records import Column, read_record
 from tuned_kernels.runtime.dependent_launch import await_previous
+from tuned_kernels.runtime.rows import at
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,3 @@ def read_record(records: tl.tensor, record_count: tl.int64, fields: tl.constexpr
     for field in tl.static_range(1, fields):
         values += (tl.load(record + field),)
     return values
-
-
-@triton.jit
-def at(address: tl.tensor, dtype: tl.constexpr, vector: tl.constexpr = 1) -> tl.tensor:
-    """A pointer from a record's field, which the host has aligned to `vector` elements."""
-    return tl.multiple_of(address.to(tl.pointer_type(dtype)), vector * dtype.primitive_bitwidth // 8)

@@ -19,11 +19,11 @@ from tuned_kernels.ops.bags.kernels.backward import (
 )
 from tuned_kernels.ops.bags.keys import BagBackwardKey, BagConfig
 from tuned_kernels.ops.bags.launch.levels import Source, plan_levels
-from tuned_kernels.ops.bags.launch.records import upload
 from tuned_kernels.ops.embeddings.kernels.run_sum import RunSumSpec
 from tuned_kernels.runtime.build import Launch, Variant
 from tuned_kernels.runtime.device import Device
 from tuned_kernels.runtime.layout import VECTOR_BYTES, RowReader, aligned, pointer
+from tuned_kernels.runtime.uploads import upload
 
 _LINED_UP = 1024  # entries for each program
 _DOT_TILES = 4  # `dot_rows` has no loop, so it keeps its loads in flight with a larger tile

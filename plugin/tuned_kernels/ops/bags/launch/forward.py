@@ -12,10 +12,10 @@ from tuned_kernels.ops.bags.batches import Bags, Listing, Span, lay_out, tile_fo
 from tuned_kernels.ops.bags.kernels.listing import ListRecord, ListSpec, list_ids
 from tuned_kernels.ops.bags.kernels.pooling import PoolRecord, PoolSpec, pool_bags
 from tuned_kernels.ops.bags.keys import BagConfig, BagForwardKey
-from tuned_kernels.ops.bags.launch.records import first_programs, upload
 from tuned_kernels.runtime.build import Launch, Variant
 from tuned_kernels.runtime.device import Device
 from tuned_kernels.runtime.layout import pointer
+from tuned_kernels.runtime.uploads import first_programs, upload
 
 _ALL_SOUND = np.ones(2, np.int64)  # the verdicts on the offsets and on the ids, which travel with the records
 _LISTED = 512  # ids for each program

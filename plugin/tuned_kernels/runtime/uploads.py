@@ -1,4 +1,4 @@
-"""Bring the tables' records to the device: the host's side of `kernels.records`."""
+"""Bring the addresses and sizes of many tensors to the device, so that one launch can serve them all."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,7 +12,7 @@ _LARGEST_INLINE = 2**16
 
 
 def first_programs(programs: Sequence[int]) -> tuple[list[int], int]:
-    """Given each table's number of programs, return each table's first program, and the number of all."""
+    """Given each tensor's number of programs, return each tensor's first program, and the number of all."""
     *firsts, grid = accumulate(programs, initial=0)
     return firsts, grid
 

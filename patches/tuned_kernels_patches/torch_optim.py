@@ -1,0 +1,64 @@
+"""The step of `torch.optim.Adam` and `AdamW` with `fused=True`, which is `Trainer`'s default.
+
+The optimizer, its hooks and its state stay as they are. Only the function that launches the fused kernel is swapped.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from tuned_kernels.dispatch import fallback
+from tuned_kernels.ops.adam.call import Planner
+from tuned_kernels.ops.adam.keys import OP, Options, Tensors
+from tuned_kernels.patching.registry import Declined, Registry
+from tuned_kernels.runtime import device, modes, torch_internals
+
+_HOME = "torch.optim.adam"
+_PARAMETERS = (
+    "params grads exp_avgs exp_avg_sqs max_exp_avg_sqs state_steps grad_scale found_inf amsgrad has_complex "
+    "beta1 beta2 lr weight_decay eps maximize capturable differentiable decoupled_weight_decay"
+)
+_NAMES = ("lr", "beta1", "beta2", "eps", "weight_decay", "decoupled_weight_decay")  # of the fields of `Options`
+
+
+def register(registry: Registry) -> None:
+    registry.offer("torch.fused_adam", f"{_HOME}:_fused_adam", _swap)
+
+
+def _swap(stock: Callable[..., None]) -> Callable[..., None]:
+    is_stock = getattr(stock, "__globals__", {}).get("__name__") == _HOME
+    if not is_stock or " ".join(inspect.signature(stock).parameters) != _PARAMETERS:
+        raise Declined("it has been replaced, or takes other arguments than those that we know")
+    planner = Planner()
+
+    @functools.wraps(stock)
+    def fused_adam(*lists: Any, **named: Any) -> None:
+        if is_dynamo_compiling():
+            fallback.leave_to_torch(OP, fallback.COMPILED)
+        elif len(lists) == 6 and lists[0]:  # as `torch.optim` calls it
+            options = Options(*map(named.get, _NAMES))  # type: ignore[arg-type]
+            reason = _reason(named, options) or planner.step(Tensors(*lists[:4], lists[5]), options)
+            if reason is None:
+                return
+            fallback.leave_to_torch(OP, reason)
+        stock(*lists, **named)
+
+    return fused_adam
+
+
+def _reason(named: dict[str, Any], options: Options) -> str | None:
+    if any(map(named.get, ("amsgrad", "maximize", "differentiable"))) or torch.is_grad_enabled():
+        return "the optimizer has amsgrad, maximize or differentiable, or autograd follows its step"
+    if named.get("grad_scale") is not None or named.get("found_inf") is not None:
+        return "a GradScaler leaves it to the step to unscale the gradients"
+    if not all(isinstance(each, int | float) for each in options):
+        return "lr, a beta or another option is not a Python number"
+    if device.is_capturing():
+        return "a CUDA graph is being captured"
+    if not all(map(torch_internals.is_operator, (torch._fused_adam_, torch._fused_adamw_))):
+        return "the operator that the stock step calls has been replaced"
+    return modes.interception()

@@ -1,0 +1,99 @@
+"""Decide once for each list of parameters which kernels take its step.
+
+A model has hundreds of tensors, and a check of each in Python would cost the host more than PyTorch's whole call. So a
+plan is made once, and a guard in C++ says at each step whether it still holds.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.dispatch import fallback
+from tuned_kernels.dispatch.guard import Guard
+from tuned_kernels.ops.adam.keys import OP, AdamKey, Options, Tensors
+from tuned_kernels.runtime import device, torch_internals
+from tuned_kernels.runtime.layout import dtype_name
+from tuned_kernels.state import current
+from tuned_kernels.tuning.tuner import Slot
+
+# PyTorch's call costs the host more than ours from this many tensors, and the GPU clearly more from this many elements.
+_FEWEST_TENSORS, _FEWEST_ELEMENTS = 48, 2**25
+# Plans are made for this many parameters in all. Where experts go unused, each step may bring another list of them.
+_MOST_PLANNED = 2**15
+KEEPS_CHANGING = "the parameters that have a gradient keep changing"
+
+
+class _Group(NamedTuple):
+    """The parameters of one dtype on one device."""
+
+    slot: Slot
+    pick: Callable[[Tensors], Tensors]
+    is_small: bool
+
+
+class Planner:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._plans: dict[int, tuple[Guard, list[_Group] | str]] = {}  # by a hash of the parameters' ids
+        self._planned = 0
+
+    def step(self, tensors: Tensors, options: Options) -> str | None:
+        """Take the step, or return the reason why the caller must. No mode is on, and there is a parameter."""
+        name, flat = hash(tuple(map(id, tensors.params))), list(itertools.chain(*tensors))
+        guard, plan = self._plans.get(name, (None, ""))
+        if guard is None or not guard(*flat):
+            if self._planned >= _MOST_PLANNED:
+                return KEEPS_CHANGING
+            if reason := fallback.tensor_reason(*flat):
+                return reason
+            self._planned += len(tensors.params)
+            self._plans[name] = guard, plan = torch_internals.exact_guard(flat), _plan(tensors, flat)
+            current().on_change.add(self.forget)
+        if isinstance(plan, str):
+            return plan
+        for slot, pick, is_small in plan:
+            if is_small:
+                fallback.leave_to_torch(OP, fallback.SMALL)
+            (slot.reference if is_small else slot.runner(OP))(pick(tensors), options)
+        return None
+
+
+def _plan(tensors: Tensors, flat: list[Tensor]) -> list[_Group] | str:
+    if len(set(map(len, tensors))) > 1 or len(set(map(id, flat))) < len(flat):
+        return "the lists of tensors differ in length, or one tensor is in them twice"
+    places = defaultdict(list)
+    for index, (param, *others, step) in enumerate(zip(*tensors, strict=True)):
+        if reason := fallback.support_reason(param.device, param.dtype) or _mismatch(param, others, step):
+            return reason
+        places[param.device, param.dtype].append(index)
+    state, groups = current(), []
+    for (place, dtype), indices in places.items():
+        where, elements = device.describe(place), sum(tensors.params[index].numel() for index in indices)
+        is_small = len(indices) < state.limit("adam tensors", _FEWEST_TENSORS, where)
+        is_small = (is_small and elements < state.limit("adam elements", _FEWEST_ELEMENTS, where)) or not elements
+        pick = functools.partial(_picked, indices if len(places) > 1 else None)
+        groups.append(_Group(state.tuner.slot(AdamKey(dtype_name(dtype)), where), pick, is_small))
+    return groups
+
+
+def _mismatch(param: Tensor, others: list[Tensor], step: Tensor) -> str | None:
+    if any((each.dtype, each.device, each.shape) != (param.dtype, param.device, param.shape) for each in others):
+        return "a gradient or an average differs from its parameter in dtype, device or shape"
+    if (step.dtype, step.device, step.numel()) != (torch.float32, param.device, 1):
+        return "a count of steps is not one fp32 number on its parameter's device"
+    if all(map(Tensor.is_contiguous, (param, *others))):
+        return None
+    dense = torch.empty_like(param, device="meta").stride()  # which are its own strides if it has no gaps
+    is_alike = all(each.stride() == dense for each in (param, *others))
+    return None if is_alike else "a parameter has gaps, or its gradient and averages do not lie in memory as it does"
+
+
+def _picked(indices: list[int] | None, tensors: Tensors) -> Tensors:
+    return tensors if indices is None else Tensors(*([each[index] for index in indices] for each in tensors))

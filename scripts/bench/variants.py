@@ -13,8 +13,8 @@ from tuned_kernels import session
 
 _ROTARY = "apply_rotary_pos_emb"
 _FUSED_HEAD = ("transformers.loss.model", "transformers.loss.peft")  # the patches that `fuse_head: always` adds
-_FAMILIES = {"norms": "*Norm", "loss": "*loss*", "rotary": "*rotary*", "activations": "*activation*"}
-_LATER_FAMILIES = ("*loss*", "*rotary*", "*activation*", "*experts*")  # than those of release 0.1.0
+_FAMILIES = {"norms": "*Norm", "loss": "*loss*", "rotary": "*rotary*", "activations": "*activation*", "Adam": "*adam"}
+_LATER_FAMILIES = ("*loss*", "*rotary*", "*activation*", "*experts*", "*lora*", "*adam")  # than those of release 0.1.0
 
 
 class Variant(NamedTuple):
@@ -64,7 +64,7 @@ def and_liger(others: dict[str, Variant], model: Any) -> dict[str, Variant]:
 
 
 def floor(model: Any) -> Variant:
-    """Our loss, and no norm, rotary or activation at all. Its results are wrong."""
+    """Our loss and optimizer, and no norm, rotary or activation at all. Its results are wrong."""
     stand_ins = {
         ("Norm", "forward"): lambda _, x: x,
         ("activation", "forward"): lambda mlp, x: mlp.down_proj(mlp.gate_proj(x).add_(mlp.up_proj(x))),

@@ -11,7 +11,6 @@ import tuned_kernels as tk
 from helpers import DEVICE, randn, route_small_calls
 from tuned_kernels import session
 from tuned_kernels.dispatch import writes
-from tuned_kernels.ops.norms import call
 
 PATCH = "transformers.llama.LlamaRMSNorm"
 RUNS = {
@@ -49,9 +48,8 @@ def test_an_edit_that_the_warm_up_has_seen_gives_the_right_gradient_for_good(lay
 
 
 @each_run
-def test_an_edit_that_first_comes_after_the_freeze_is_an_error_that_names_the_patch(layer, run, monkeypatch):
-    if DEVICE == "cpu":  # where PyTorch's RMSNorm saves a copy. Its LayerNorm saves the input, as both do on a GPU.
-        monkeypatch.setattr(call, "_rms_norm", lambda x, shape, weight, eps: torch.layer_norm(x, shape, weight))
+@pytest.mark.parametrize("layer", ["on Triton"], indirect=True)
+def test_an_edit_that_first_comes_after_the_freeze_is_an_error_that_names_the_patch(layer, run):
     gradient(layer, run, in_place=False)
     tk.freeze()
     with pytest.raises(RuntimeError, match=f"(?s)modified by an inplace operation.*set exclude to {PATCH}$"):
@@ -93,8 +91,7 @@ def test_the_warm_up_keeps_a_copy_in_place_of_the_input_and_the_freeze_ends_the_
 
     assert not keeps_its_input()
     tk.freeze()
-    # On a CPU, PyTorch's operator saves an fp32 copy of its own.
-    assert keeps_its_input() or (DEVICE == "cpu" and not tk.report().calls["rms_norm"]["triton"])
+    assert keeps_its_input() == bool(tk.report().calls["rms_norm"]["triton"])  # PyTorch's operator gets a copy
 
 
 def test_a_call_in_the_warm_up_takes_no_more_work_after_many_layers(monkeypatch):

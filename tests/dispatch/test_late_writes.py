@@ -1,6 +1,7 @@
 """A write that autograd does not count, and that first comes after the freeze, is right or is an error."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 
 import tuned_kernels as tk
-from helpers import DEVICE, ON_GPU, h100, randn
+from helpers import DEVICE, ON_GPU, h100, randn, route_small_calls
 from tuned_kernels import ops
 from tuned_kernels.dispatch import writes
 from tuned_kernels.ops.losses import call as losses
@@ -188,8 +189,11 @@ def patched_norm(width, dtype):
     return lambda x: serve(norms.Formula("rms_norm", "rms", 1e-6), x, weight)
 
 
-def test_a_write_to_a_strided_input_of_torchs_norm_is_an_error():
-    backward(y := torch.nn.RMSNorm(64).to(DEVICE)(h := (randn(4, 128) * 1)[:, :64]))
+@pytest.mark.parametrize("first_width", [64, 128])
+def test_a_write_to_a_strided_input_of_torchs_norm_is_an_error_whatever_came_first(first_width):
+    layer = torch.nn.RMSNorm(64).to(DEVICE)
+    layer((randn(4, first_width) * 1)[:, :64])
+    backward(y := layer(h := (randn(4, 128) * 1)[:, :64]))
     h.data.neg_()
     with refused("torch.rms_norm"):
         backward(y)
@@ -235,6 +239,58 @@ def test_a_write_to_what_the_stock_norm_saves_too_has_its_meaning_there(dtype):
     assert tk.report().calls["rms_norm"] == {"triton": 1, "torch": 0}
     tk.disable()
     assert (ours - gradient()).norm() < 0.03 * ours.norm()
+
+
+def check_writes_change_nothing(compute, *leaves):
+    """Backward gives the same gradients after a write to each operand."""
+    result = compute(*(operands := [each * 1 for each in leaves]))
+    gradients = functools.partial(torch.autograd.grad, result, leaves, torch.randn_like(result), retain_graph=True)
+    expected = gradients()
+    for each in operands:
+        each.data.mul_(-2).add_(1)
+    assert all(map(torch.equal, gradients(), expected))
+    writes.check_alarms()
+
+
+@pytest.fixture
+def routed(monkeypatch):
+    route_small_calls()
+    if not ON_GPU:  # where PyTorch's RMSNorm saves a copy. Its LayerNorm saves the input, as both do on a GPU.
+        monkeypatch.setattr(norms, "_rms_norm", lambda x, shape, weight, eps: torch.layer_norm(x, shape, weight))
+
+
+def test_a_write_to_the_input_of_a_small_norm_changes_no_gradient(routed):
+    check_writes_change_nothing(LlamaRMSNorm(64).to(DEVICE, torch.bfloat16), randn(4, 64, dtype=torch.bfloat16))
+    assert tk.report().calls["rms_norm"] == {"triton": 0, "torch": 1}
+
+
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+def test_a_write_to_the_weight_of_a_small_norm_changes_no_gradient(routed, kind):
+    serve = norms.patch_site(op := f"{kind}_norm", "any").call
+    check_writes_change_nothing(functools.partial(serve, norms.Formula(op, kind, 1e-6)), randn(4, 64), randn(64))
+    assert tk.report().calls[op] == {"triton": 0, "torch": 1}
+
+
+def copies(compute, *operands):
+    """The shapes of what a call clones, once its kind is known."""
+    compute(*operands)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        compute(*operands)
+    return [tuple(event.input_shapes[0]) for event in profile.events() if event.name == "aten::clone"]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, torch.nn.LayerNorm, torch.nn.RMSNorm])
+def test_a_small_norm_copies_nothing_that_the_stock_one_saves(routed, kind, autocast):
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        assert not copies(kind(64).to(DEVICE), randn(4, 64))
+
+
+def test_a_small_norm_copies_only_its_input_and_only_for_a_backward(routed):
+    layer, x = LlamaRMSNorm(64).to(DEVICE, torch.bfloat16), randn(4, 64, dtype=torch.bfloat16)
+    assert copies(layer, x) == [(4, 64)]
+    with torch.no_grad():
+        assert not copies(layer, x)
 
 
 LAYERS = {"transformers.loss": lambda: causal_loss, GEMMA: lambda: GemmaRMSNorm(64).to(DEVICE)}

@@ -24,6 +24,7 @@ from tuned_kernels_patches.recognition.pattern import Function, Match, Operands,
 
 _ABSENT = object()
 _PLAIN = frozenset({Tensor})
+_LOOK_UPS = ("__getattr__", "__getattribute__")
 NO_LAYER = torch.nn.Module()
 
 
@@ -88,6 +89,7 @@ class Recogniser:
         self._read: Callable[[], reading.Code] = reading.Code if is_read else lambda: reading.read(original, owner)
         self._code = self._read()
         self._tensor_names: list[str] = []
+        self._plain_names: set[str] = set()  # of those, the ones that the class has no way of its own to look up
         self._flag_names: list[str] = []
         self._paths = ["__class__"]  # from a layer to its flags, and then to the code of its methods and properties
         self._read_flags: Callable[[Any], Any] = operator.attrgetter("__class__")
@@ -115,7 +117,11 @@ class Recogniser:
                 arguments = (tuple([Tensor if isinstance(x, Tensor) else _in_key(x) for x in values]), *kwargs)
                 operands = tuple([each for each in values if isinstance(each, Tensor)]) or (None,)
         for name in self._tensor_names:
-            operands += (getattr(layer, name, None),)
+            # `Module.__getattr__` is reached only after a failed look-up, which is the dearest step of this path.
+            if name in self._plain_names and name not in (own := layer.__dict__) and name in own["_parameters"]:
+                operands += (own["_parameters"][name],)
+            else:
+                operands += (getattr(layer, name, None),)
         try:
             flags, outside = self._read_flags(layer), self._read_outside(self._code.holders)
         except AttributeError:
@@ -185,6 +191,8 @@ class Recogniser:
         if (tensors, flags + behaviours, code.paths) != (self._tensor_names, self._paths, self._code.paths):
             self._site.forget()
         self._code, self._tensor_names, self._flag_names, self._paths = code, tensors, flags, flags + behaviours
+        is_plain = all(getattr(self._owner, name, None) is getattr(torch.nn.Module, name) for name in _LOOK_UPS)
+        self._plain_names = {name for name in tensors if is_plain and not hasattr(self._owner, name)}
         self._binding_thread = threading.get_ident()
         self._has_met_objects |= any(isinstance(each, _Object) for each in self._read_any_flags(layer))
         self._read_flags = self._read_any_flags if self._has_met_objects else operator.attrgetter(*self._paths)

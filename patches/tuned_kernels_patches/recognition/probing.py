@@ -1,5 +1,6 @@
 """Find the formula that a call computes, by running the stock code on small seeded tensors in place of its own."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -81,7 +82,8 @@ class _Probe:
             close = _close([each.cpu() for each in results], self._exact(formula, narrow), self._rounding(results))
             if again.numbers != recorder.numbers or not close:
                 raise Declined("its values depend on autocast")
-        saved = frozenset() if autocast else self._saved(narrow)  # autocast may save a cast of any operand instead
+        with torch.autocast(device.type, autocast) if autocast else contextlib.nullcontext():
+            saved = self._saved({name: each.to(device) for name, each in narrow.items()} if autocast else narrow)
         return Match(formula, tuple(each.dtype for each in results), self._keeps_order(narrow), saved)
 
     def _rounding(self, results: Sequence[Tensor]) -> float:

@@ -34,6 +34,7 @@ _FEWEST_WORK, _MOST_SMALL_ELEMENTS = 10 * 2**30, 14 * 2**20
 # Key heads are not, and only the count of tokens tells the two apart.
 _WIDEST_HEAD = 256
 _FEWEST_TOKENS = 6144
+_COLUMNS_OUTSIDE = "the input's last dimension is not innermost, and the output must be alike"
 
 _rms_norm, _fused_rms_norm, _layer_norm = map(torch_internals.operator, ("rms_norm", "_fused_rms_norm", "layer_norm"))
 
@@ -74,33 +75,38 @@ def bind(
         slot = state.tuner.slot(NormBackwardKey(norm, weight_grad=needs[1], bias_grad=needs[2]), where)
         backward = BoundBackward(op, slot, _saved_and_upstream(norm))
     alarm = writes.alarm_of(patch, where) if patch and backward else None
-    saved = {0: x, 1: weight, 3: other}
-    watched = sum(1 << index for index, each in saved.items() if each is not None and index not in saved_by_stock)
-    kernel, kernels = _apply if backward else _infer, (op, forward, backward, eps, alarm, watched if alarm else 0)
-    if alarm and not keeps_record(norm):
-        kernel, kernels = functools.partial(_on_copies, watched), (op, forward, backward, eps, None, 0)
+    read = [index for index, each in {0: x, 1: weight, 3: other}.items() if alarm and each is not None]
+    watched = sum(1 << index for index in read if index not in saved_by_stock)
+    usual: _Kernels = op, forward, backward, eps, alarm, watched
+    # Stock code that saves contiguous rows as they are may save a copy of strided ones.
+    strided: _Kernels = op, forward, backward, eps, alarm, watched | sum(1 << index for index in read if index != 1)
+    kernel = _on_copies if alarm and not keeps_record(norm) else _apply if backward else _infer
     is_short = bias is None and other is None  # autograd takes time for each argument
 
-    limit, casts = routing_limit(formula, norm, x), norm.x != norm.y
+    limit, casts, copies_weight = routing_limit(formula, norm, x), norm.x != norm.y, watched & WEIGHT.value
     limit_of_heads = 2 * limit if norm.width <= _WIDEST_HEAD else 0
     fewest_tokens = state.limit("norm tokens", _FEWEST_TOKENS, where)
     calls, small, centered = state.journal.calls, (op, fallback.SMALL), norm.kind == "layer"
     is_fused = x.is_cuda and not centered  # so `rms_norm` would only pass the call on, which takes a microsecond
 
-    def call(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, other: Tensor | None = None) -> Any:
+    def call(x: Tensor, weight: Any = None, bias: Any = None, other: Any = None, kernels: _Kernels = usual) -> Any:
         if not (elements := x.numel()):
             return leave_to_torch(op, fallback.EMPTY)
-        if keeps_order and not x.is_contiguous() and (order := _order_in_memory(x)):
-            if order[-1] != x.ndim - 1:
-                return leave_to_torch(op, "the input's last dimension is not innermost, and the output must be alike")
-            y = call(x.permute(order), weight, bias, None if other is None else other.permute(order))
-            return y.permute([order.index(axis) for axis in range(x.ndim)])
+        if not ((is_contiguous := x.is_contiguous()) and (other is None or other.is_contiguous())):
+            kernels = strided
+            if keeps_order and not is_contiguous and (order := _order_in_memory(x)):
+                if order[-1] != x.ndim - 1:
+                    return leave_to_torch(op, _COLUMNS_OUTSIDE)
+                y = call(x.permute(order), weight, bias, None if other is None else other.permute(order), strided)
+                return y.permute([order.index(axis) for axis in range(x.ndim)])
         is_small = elements < limit or (elements < limit_of_heads and math.prod(x.shape[:-2]) < fewest_tokens)
         # A hook may hand a saved tensor back in another dtype, which the backward of PyTorch's fused norm refuses.
         if is_small and (not saved_tensor_hooks(False) or saved_tensor_hook_home() in (None, "torch.utils.checkpoint")):
             calls[small] += 1
-            x = x.float() if casts else x
-            if is_fused and x.is_contiguous():
+            # PyTorch's backward verifies nothing, so it gets a copy of what the kernels would watch.
+            x = x.float() if casts else x.clone() if kernels[5] & 1 else x
+            weight = weight.clone() if copies_weight else weight
+            if is_fused and (is_contiguous or x.is_contiguous()):
                 return _fused_rms_norm(x, shape, weight, eps)[0]
             return _layer_norm(x, shape, weight, bias, eps) if centered else _rms_norm(x, shape, weight, eps)
         return kernel(kernels, x, weight) if is_short else kernel(kernels, x, weight, bias, other)
@@ -199,9 +205,10 @@ def _infer(kernels: _Kernels, x: Tensor, weight: Any, bias: Any = None, other: A
     return y if total is None else (y, total)
 
 
-def _on_copies(watched: int, kernels: _Kernels, *operands: Any) -> Any:
+def _on_copies(kernels: _Kernels, *operands: Any) -> Any:
     """Where the kernels cannot watch an operand, backward gets a copy of it."""
-    return _apply(kernels, *(each.clone() if watched >> index & 1 else each for index, each in enumerate(operands)))
+    copies = [each.clone() if kernels[5] >> index & 1 else each for index, each in enumerate(operands)]
+    return _apply((*kernels[:4], None, 0), *copies)
 
 
 class TunedNorm(torch.autograd.Function):

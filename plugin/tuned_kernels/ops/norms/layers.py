@@ -124,5 +124,5 @@ def bind_functional(kind: Kind, patch: str | None, constants: Any, x: Tensor, *p
         return bind(formula, *operands)
     fused = len(dtypes) == 1 and (x.is_cuda or x.dtype is torch.float32)
     saved = range(len(operands) if fused else 0)
-    bound = bind(formula, *operands, patch=patch, saved_by_stock=saved if x.is_contiguous() else saved[1:])
+    bound = bind(formula, *operands, patch=patch, saved_by_stock=saved)
     return bound if isinstance(bound, str) else in_place.allowing_edits(patch, bound, operands, saved)

@@ -19,6 +19,11 @@ def mlp(model, name, activation):
     return make
 
 
+def gelu(name):
+    """The plugin looks at Transformers' activations once a model has been imported."""
+    return lambda: importlib.import_module("transformers.models.gpt2.modeling_gpt2").ACT2FN[name]
+
+
 def rows(dtype=torch.float32):
     return lambda: (randn(2, 3, WIDTH, dtype=dtype),)
 
@@ -27,4 +32,6 @@ OP = "gated_activation"
 SUBJECTS = {
     "Llama's MLP": Subject(OP, mlp("llama", "LlamaMLP", "silu"), rows(), functions=("torch.nn.functional.silu",)),
     "Phi-3's MLP with GELU in bf16": Subject(OP, mlp("phi3", "Phi3MLP", "gelu_pytorch_tanh"), rows(HALF), HALF),
+    "GPT-2's GELU": Subject("gelu", gelu("gelu_new"), rows(), functions=("torch.tanh",), is_routed=False),
+    "FastGELU in bf16": Subject("gelu", gelu("gelu_fast"), rows(HALF), HALF, is_routed=False),
 }

@@ -17,6 +17,7 @@ import tuned_kernels as tk
 from helpers import DEVICE, route_small_calls
 from tuned_kernels import state
 from tuned_kernels.settings import Settings
+from tuned_kernels_patches.recognition.gelu import FUSED, GELU
 
 SUBJECTS = {
     name: subject
@@ -75,9 +76,12 @@ def test_a_patched_layer_does_what_the_stock_one_does(name):
     differences = {}
     for routed in (False, True) if subject.is_routed else (False,):
         outcome(subject, plain, routed)
-        assert tk.report().calls[subject.op] == {"triton": 0 if routed else 2, "torch": 2 if routed else 0}, (
-            tk.report().fallbacks
-        )
+        report = tk.report()
+        if subject.op == GELU.op:  # which has no kernel
+            assert report.fallbacks == [{"op": GELU.op, "reason": FUSED, "calls": 2}]
+        else:
+            calls = {"triton": 0 if routed else 2, "torch": 2 if routed else 0}
+            assert report.calls[subject.op] == calls, report.fallbacks
         for (words, feature), frozen in itertools.product(features.items(), (False, True)):
             # An edit must first come in the warm-up. Nothing else differs there for a routed call.
             if frozen == words.startswith(EDIT) and (frozen or routed):

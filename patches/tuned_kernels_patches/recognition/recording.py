@@ -10,10 +10,13 @@ REDUCTIONS = frozenset(
 )
 _AXIS_PLACES = {"chunk": 2, "split": 2, "unbind": 1}  # where each has `dim` among its arguments
 SLICING = frozenset({"getitem", *_AXIS_PLACES})
-_ALWAYS_ALLOWED = {
-    *("dtype", "shape", "size", "ndim", "dim", "is_floating_point"),
-    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"),
+SHAPING = {
+    *("shape", "size", "ndim", "dim"),
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "unsqueeze", "expand_as"),
+}
+_ALWAYS_ALLOWED = SHAPING | {
+    *("dtype", "is_floating_point"),
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"),
     *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "neg"),
 }
 
@@ -45,6 +48,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, operators: frozenset[str]) -> None:
         super().__init__()
         self._allowed = operators | _ALWAYS_ALLOWED
+        self.used: set[str] = set()  # the names of the operators
         self.numbers: set[float] = set()  # that went into an operator: eps is among them
         self.reduced_widths: set[int] = set()
 
@@ -56,6 +60,7 @@ class Recorder(TorchFunctionMode):
             raise Stopped(f"it uses {name}, which none of our formulas does")
         if kwargs.get("inplace") or kwargs.get("out") is not None:
             raise Stopped(f"it uses {name} in place, and our kernels overwrite no tensor")
+        self.used.add(name)
         if name in ("shape", "size"):
             sizes = [*map(_RowCount, args[0].shape[:-1]), *args[0].shape[-1:]]
             axis = args[1] if len(args) > 1 else kwargs.get("dim")

@@ -9,6 +9,7 @@ import torch
 from torch.nn.modules import module as torch_module
 
 from tuned_kernels.patching.registry import Declined
+from tuned_kernels_patches import pickling
 from tuned_kernels_patches.recognition import reading
 
 # Torch's counters follow which layer is running, to file what they count. They have no use for an activation's call.
@@ -47,7 +48,8 @@ class Reader:
         self._read()
 
     def _read(self) -> None:
-        self.code = reading.read(self._function or self._kind.forward, self._kind)
+        # An activation may have a patch of its own, which runs the stock code in a probe.
+        self.code = reading.read(self._function or pickling.stock(self._kind.forward), self._kind)
         self._shared = [*self.code.attributes, *(() if self._function else ["forward"])]
         self._read_outside = operator.attrgetter("__class__", *self.code.paths)
         self._parts = self._present_parts()

@@ -17,10 +17,10 @@ import torch
 from tuned_kernels.patching.imports import when_imported
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels_patches.live_layers import LiveLayers
-from tuned_kernels_patches.transformers import activations, embeddings, norms, rotary
+from tuned_kernels_patches.transformers import activations, embeddings, gelu, norms, rotary
 from tuned_kernels_patches.transformers.classes import model_classes
 
-_FAMILIES = (norms, embeddings, rotary, activations)
+_FAMILIES = (norms, embeddings, rotary, activations, gelu)
 _NOT_MODELS = ("torch", "tuned_kernels", "tuned_kernels_patches")
 
 

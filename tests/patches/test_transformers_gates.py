@@ -48,7 +48,7 @@ MODELS = {
     "cohere": ({}, (1, 1), ""),  # interleaved
     "glm4": ({}, (1, 1), ""),  # half of each head, with the tables repeated; gate and up in one projection
     "nanochat": ({}, (1, 0), ""),  # turns the other way
-    "gptj": ({"rotary_dim": 8}, (2, 0), ""),  # one input at a time, and sin before cos
+    "gptj": ({"rotary_dim": 8}, (2, 0), "fused operator"),  # one input at a time, sin before cos, and gelu_new
     "mixtral": (EXPERTS, (1, 1), ""),
     "deepseek_v3": (LATENT, (1, 2), ""),  # interleaved in and halves out; routed and shared experts
     "gpt_oss": (EXPERTS, (1, 0), "clamp"),  # tables of half the width

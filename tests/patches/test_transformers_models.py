@@ -99,7 +99,8 @@ def test_a_tiny_model_has_the_stock_loss_and_gradients(name, ids):
     tk.enable()
     assert_alike(loss_and_gradients(model, ids), expected)
     clamped = ["gated_activation"] if name == "gpt_oss" else []  # its experts clamp the gate, which no kernel does
-    assert [each["op"] for each in tk.report().fallbacks] == clamped
+    fused = ["gelu"] if name == "gpt2" else []  # PyTorch's operator takes it
+    assert [each["op"] for each in tk.report().fallbacks] == clamped + fused
     assert kernel_calls() == calls | {"cross_entropy": 1}
 
 

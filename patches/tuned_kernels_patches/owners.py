@@ -131,7 +131,9 @@ class _Survey:
         bases = [(next(base for base in kind.__mro__ if method in vars(base)), method) for method in methods]
         targets = (f"{base.__module__}:{base.__qualname__}.{method}" for base, method in bases)
         patch = next(filter(None, map(self._patches.get, targets)), None)
-        if patch and op is None and ".activation" in patch["name"]:
+        if patch and patch["name"].startswith("transformers.activations."):
+            op = "gelu"
+        elif patch and op is None and ".activation" in patch["name"]:
             op = "gated_activation"
         elif patch and op is None and patch["state"] == "skipped":  # a class that only its code marks as a norm
             op = "norm"

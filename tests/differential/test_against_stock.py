@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_flatten
 import tuned_kernels as tk
 from helpers import DEVICE, route_small_calls
 from tuned_kernels import state
+from tuned_kernels.dispatch.fallback import FUSED
 from tuned_kernels.settings import Settings
-from tuned_kernels_patches.recognition.gelu import FUSED, GELU
+from tuned_kernels_patches.recognition.gelu import GELU
 
 SUBJECTS = {
     name: subject

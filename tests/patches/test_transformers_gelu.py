@@ -15,8 +15,7 @@ from transformers.activations import ACT2CLS, ACT2FN, NewGELUActivation
 
 import tuned_kernels as tk
 from helpers import DEVICE, FLOATS, assert_rounded, randn, route_small_calls
-from tuned_kernels.dispatch.fallback import DTENSOR
-from tuned_kernels_patches.recognition.gelu import FUSED
+from tuned_kernels.dispatch.fallback import DTENSOR, FUSED
 
 PATCHES = "transformers.activations.*"
 SCALE = math.sqrt(2 / math.pi)
@@ -229,6 +228,19 @@ def test_gpt2_generates_the_stock_tokens():
     tk.enable(include=[PATCHES])
     assert torch.equal(model.generate(ids, **options), expected)
     assert outcomes() == {FUSED: 8}
+
+
+def test_the_line_at_the_freeze_says_that_the_calls_are_fused_and_the_job_is_not_called_idle(caplog):
+    tk.enable(table="none")
+    build("gelu_new")(randn(3, 8))
+    tk.freeze()
+    assert ("left to PyTorch: gelu (fused)" in caplog.text, tk.report().warnings) == (True, [])
+
+
+@pytest.mark.parametrize(("excluded", "owner"), [([], "not seen"), ([PATCHES], "PyTorch")])
+def test_a_layer_that_has_not_called_the_patch_is_listed_as_a_gelu(excluded, owner):
+    tk.enable(exclude=excluded)
+    assert [(each["op"], each["owner"]) for each in tk.report(Holder(ACT2FN["gelu_new"])).layers] == [("gelu", owner)]
 
 
 class LookingUpMLP(nn.Module):

@@ -13,8 +13,6 @@ from tuned_kernels.state import current
 from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, argument, with_columns_outermost
 from tuned_kernels_patches.recognition.recording import SHAPING, Recorder
 
-FUSED = "it is swapped for PyTorch's fused operator"
-
 _X = argument(0)
 _SCALES = (-2, 0, 0.25, 0.5, 1, 3, 5)  # powers of ten: the two forms differ most around 2
 _WIDTH = 256
@@ -56,7 +54,7 @@ class GeluPattern:
             return "its result is narrower than its input, or lies otherwise in memory"
         # On a GPU autocast runs `pow` in fp32, so the result is wider, and the cast is the copy that backward needs.
         copies = dtype is not x.dtype or (torch.is_grad_enabled() and x.requires_grad and _X not in match.saved)
-        calls, fused = current().journal.calls, (self.op, FUSED)
+        calls, fused = current().journal.calls, (self.op, fallback.FUSED)
 
         def bound(x: Tensor) -> Tensor:
             calls[fused] += 1

@@ -15,6 +15,7 @@ DTENSOR = "an argument is a DTensor"
 UNALIGNED = "the bits of a row that starts unaligned would depend on its place in the batch"
 CHANGED = "a saved tensor came back with another dtype, device or shape"
 SMALL = "the call is too small to pay for a launch (route: auto)"
+FUSED = "it is swapped for PyTorch's fused operator"
 # Inductor fuses a formula with its neighbours. On an H100 our norms as opaque operators in its graph are no quicker.
 COMPILED = "torch.compile fuses the plain formula (counted once for each trace)"
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

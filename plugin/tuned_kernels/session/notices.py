@@ -4,7 +4,7 @@ import fnmatch
 import logging
 from collections import defaultdict
 
-from tuned_kernels.dispatch.fallback import COMPILED, SMALL
+from tuned_kernels.dispatch.fallback import COMPILED, FUSED, SMALL
 from tuned_kernels.patching.registry import Registry
 from tuned_kernels.reporting.journal import log, say
 from tuned_kernels.reporting.layers import PYTORCH
@@ -12,7 +12,7 @@ from tuned_kernels.reporting.report import Report
 from tuned_kernels.state import State
 
 # By the start of a fallback reason.
-_IN_SHORT = {SMALL: "small", COMPILED: "compiled", "the table needs no gradient": "no backward"}
+_IN_SHORT = {SMALL: "small", FUSED: "fused", COMPILED: "compiled", "the table needs no gradient": "no backward"}
 _REPLACED = "has been replaced"  # a call with such a reason goes to the library that has replaced the function
 
 
@@ -57,9 +57,9 @@ def point_out_unused_globs(now: State, patches: Registry) -> None:
 
 
 def is_idle(now: State) -> bool:
-    """Say whether no call has reached a kernel. A small call has, since it is left to PyTorch only for speed."""
+    """Say whether no call has reached a kernel. A small or fused call counts, as PyTorch has it only for speed."""
     reasons = {reason for _, reason in list(now.journal.calls)}
-    return not (now.tuner.slots or now.foreign.choices or reasons & {None, SMALL})
+    return not (now.tuner.slots or now.foreign.choices or reasons & {None, SMALL, FUSED})
 
 
 def point_out_idleness(now: State, report: Report, may_raise: bool) -> None:

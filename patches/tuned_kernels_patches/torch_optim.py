@@ -17,6 +17,7 @@ from tuned_kernels.ops.adam.keys import OP, Options, Tensors
 from tuned_kernels.patching.registry import Declined, Registry
 from tuned_kernels.runtime import device, modes, torch_internals
 
+_PATCH = "torch.fused_adam"
 _HOME = "torch.optim.adam"
 _PARAMETERS = (
     "params grads exp_avgs exp_avg_sqs max_exp_avg_sqs state_steps grad_scale found_inf amsgrad has_complex "
@@ -26,12 +27,19 @@ _NAMES = ("lr", "beta1", "beta2", "eps", "weight_decay", "decoupled_weight_decay
 
 
 def register(registry: Registry) -> None:
-    registry.offer("torch.fused_adam", f"{_HOME}:_fused_adam", _swap)
+    registry.offer(_PATCH, f"{_HOME}:_fused_adam", functools.partial(_swap, registry))
 
 
-def _swap(stock: Callable[..., None]) -> Callable[..., None]:
-    is_stock = getattr(stock, "__globals__", {}).get("__name__") == _HOME
-    if not is_stock or " ".join(inspect.signature(stock).parameters) != _PARAMETERS:
+def _is_stock(function: Any) -> bool:
+    """At its first use torch.compile wraps what the target holds for good, which may be an earlier patch of ours."""
+    home = getattr(function, "__globals__", {}).get("__name__")
+    if home in (__name__, "torch._dynamo.eval_frame"):
+        return _is_stock(function.__wrapped__)
+    return home == _HOME and " ".join(inspect.signature(function).parameters) == _PARAMETERS
+
+
+def _swap(registry: Registry, stock: Callable[..., None]) -> Callable[..., None]:
+    if not _is_stock(stock):
         raise Declined("it has been replaced, or takes other arguments than those that we know")
     planner = Planner()
 
@@ -39,7 +47,7 @@ def _swap(stock: Callable[..., None]) -> Callable[..., None]:
     def fused_adam(*lists: Any, **named: Any) -> None:
         if is_dynamo_compiling():
             fallback.leave_to_torch(OP, fallback.COMPILED)
-        elif len(lists) == 6 and lists[0]:  # as `torch.optim` calls it
+        elif len(lists) == 6 and lists[0] and registry.is_in_force(_PATCH, fused_adam):
             options = Options(*map(named.get, _NAMES))  # type: ignore[arg-type]
             reason = _reason(named, options) or planner.step(Tensors(*lists[:4], lists[5]), options)
             if reason is None:

@@ -41,7 +41,7 @@ Rows = Iterator[dict[str, Any]]
 _KINDS = {
     "attention": ("flash", "sdpa", "fmha", "cudnn"),
     "matrix products": ("nvjet", "gemm", "cutlass", "cublas"),
-    "optimizer": ("multi_tensor",),
+    "optimizer": ("multi_tensor", "adam_"),
 }
 
 
@@ -115,7 +115,11 @@ def beside_peers(job: Job) -> Rows:
         yield take_turns(job, chosen, optimizer, tokens, 7 if tokens <= 2048 else 2)
     yield {"profile": job.tokens[-1], "gpu_ms": profile(functools.partial(step, batch))}
     report = tuned_kernels.report()
-    yield {"misses": report.misses, "fallbacks": report.fallbacks}
+    yield {
+        "misses": report.misses,
+        "kernels": [op for op, calls in report.calls.items() if calls["triton"]],
+        "fallbacks": report.fallbacks,
+    }
 
 
 def profile(run: Callable[[], Any]) -> dict[str, float]:

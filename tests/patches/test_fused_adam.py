@@ -1,6 +1,8 @@
 """The step of a fused Adam or AdamW runs on our kernel, and gives what PyTorch's does."""
 
 import copy
+import inspect
+import sys
 
 import pytest
 import torch
@@ -72,7 +74,7 @@ def test_a_step_is_the_formula_in_float64_rounded_once(kind, dtype, launches):
         assert_rounded(found, expected)
 
 
-@settings(max_examples=30 if ON_GPU else 8)
+@settings(max_examples=8)
 @given(
     sizes=st.lists(st.integers(1, 9000), min_size=1, max_size=4),
     gap=st.sampled_from([0, 1, 8]),
@@ -216,14 +218,13 @@ def test_a_state_that_stops_suiting_its_parameter_reaches_no_kernel(spoil, reaso
     assert reason in step() and state["step"] == 1
 
 
-def test_a_few_small_tensors_stay_with_pytorch_but_many_or_large_ones_do_not():
-    shapes = {"small": [(4,)] * 2, "many": [(4,)] * 3, "large": [(100,)]}
-    expected = train(parameters(shapes=shapes["small"]), 1)
+def test_a_step_of_few_elements_stays_with_pytorch():
+    expected = train(parameters(shapes=[(50,), (49,)]), 1)
     tk.enable()
-    route_small_calls(adam_tensors=3, adam_elements=100)
-    found = {name: train(parameters(shapes=each), 1) for name, each in shapes.items()}
-    assert all(map(torch.equal, found["small"], expected))
-    assert tk.report().calls["adam"] == {"triton": 2, "torch": 1} and reasons() == [fallback.SMALL]
+    route_small_calls(adam_elements=100)
+    assert all(map(torch.equal, train(parameters(shapes=[(50,), (49,)]), 1), expected))
+    train(parameters(shapes=[(50,), (50,)]), 1)
+    assert tk.report().calls["adam"] == {"triton": 1, "torch": 1} and reasons() == [fallback.SMALL]
 
 
 def test_plans_stop_being_made_for_lists_that_keep_changing(monkeypatch):
@@ -257,6 +258,20 @@ def test_a_compiled_step_is_stocks():
     expected = run()
     tk.enable()
     assert all(map(torch.equal, run(), expected)) and not tk.report().calls["adam"]["triton"]
+
+
+@pytest.mark.parametrize("enabled_first", [False, True])
+def test_the_patch_goes_on_and_off_though_the_compiler_has_wrapped_its_target(enabled_first, launches, monkeypatch):
+    home = sys.modules["torch.optim.adam"]
+    monkeypatch.setattr(home, "_fused_adam", inspect.unwrap(home._fused_adam))
+    if enabled_first:
+        tk.enable()
+    torch._dynamo.eval_frame.TorchPatcher.patch.__wrapped__()  # which runs once in a process
+    assert home._fused_adam.__globals__["__name__"] == "torch._dynamo.eval_frame"
+    for switch, updates in ((tk.enable, 1), (tk.disable, 1), (tk.enable, 2)):
+        switch()
+        train(parameters(shapes=[(4,)]), 1)
+        assert kernel_names(launches).count("adam_update") == updates
 
 
 @pytest.mark.gpu

@@ -4,11 +4,8 @@ A model has hundreds of tensors, and a check of each in Python would cost the ho
 plan is made once, and a guard in C++ says at each step whether it still holds.
 """
 
-import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,19 +18,14 @@ from tuned_kernels.runtime.layout import dtype_name
 from tuned_kernels.state import current
 from tuned_kernels.tuning.tuner import Slot
 
-# PyTorch's call costs the host more than ours from this many tensors, and the GPU clearly more from this many elements.
-_FEWEST_TENSORS, _FEWEST_ELEMENTS = 48, 2**25
+# Our call costs the host 0.1 ms more than PyTorch's, and saves the GPU about 0.2 ms for 100 million elements.
+_FEWEST_ELEMENTS = 2**27
 # Plans are made for this many parameters in all. Where experts go unused, each step may bring another list of them.
 _MOST_PLANNED = 2**15
 KEEPS_CHANGING = "the parameters that have a gradient keep changing"
 
-
-class _Group(NamedTuple):
-    """The parameters of one dtype on one device."""
-
-    slot: Slot
-    pick: Callable[[Tensors], Tensors]
-    is_small: bool
+# For the parameters of each dtype on each device: their slot, and their indices unless they are all.
+_Plan = list[tuple[Slot, list[int] | None]]
 
 
 class Planner:
@@ -41,11 +33,16 @@ class Planner:
         self.forget()
 
     def forget(self) -> None:
-        self._plans: dict[int, tuple[Guard, list[_Group] | str]] = {}  # by a hash of the parameters' ids
+        self._plans: dict[int, tuple[Guard, _Plan | str]] = {}  # by a hash of the parameters' ids
         self._planned = 0
 
     def step(self, tensors: Tensors, options: Options) -> str | None:
         """Take the step, or return the reason why the caller must. No mode is on, and there is a parameter."""
+        if reason := fallback.tensor_reason(first := tensors.params[0]) or fallback.support_reason(first.device):
+            return reason
+        limit = current().limit("adam elements", _FEWEST_ELEMENTS, device.describe(first.device))
+        if sum(map(Tensor.numel, tensors.params)) < limit:
+            return fallback.SMALL
         name, flat = hash(tuple(map(id, tensors.params))), list(itertools.chain(*tensors))
         guard, plan = self._plans.get(name, (None, ""))
         if guard is None or not guard(*flat):
@@ -58,14 +55,13 @@ class Planner:
             current().on_change.add(self.forget)
         if isinstance(plan, str):
             return plan
-        for slot, pick, is_small in plan:
-            if is_small:
-                fallback.leave_to_torch(OP, fallback.SMALL)
-            (slot.reference if is_small else slot.runner(OP))(pick(tensors), options)
+        for slot, indices in plan:
+            own = tensors if indices is None else Tensors(*([each[index] for index in indices] for each in tensors))
+            slot.runner(OP)(own, options)
         return None
 
 
-def _plan(tensors: Tensors, flat: list[Tensor]) -> list[_Group] | str:
+def _plan(tensors: Tensors, flat: list[Tensor]) -> _Plan | str:
     if len(set(map(len, tensors))) > 1 or len(set(map(id, flat))) < len(flat):
         return "the lists of tensors differ in length, or one tensor is in them twice"
     places = defaultdict(list)
@@ -73,14 +69,10 @@ def _plan(tensors: Tensors, flat: list[Tensor]) -> list[_Group] | str:
         if reason := fallback.support_reason(param.device, param.dtype) or _mismatch(param, others, step):
             return reason
         places[param.device, param.dtype].append(index)
-    state, groups = current(), []
-    for (place, dtype), indices in places.items():
-        where, elements = device.describe(place), sum(tensors.params[index].numel() for index in indices)
-        is_small = len(indices) < state.limit("adam tensors", _FEWEST_TENSORS, where)
-        is_small = (is_small and elements < state.limit("adam elements", _FEWEST_ELEMENTS, where)) or not elements
-        pick = functools.partial(_picked, indices if len(places) > 1 else None)
-        groups.append(_Group(state.tuner.slot(AdamKey(dtype_name(dtype)), where), pick, is_small))
-    return groups
+    return [
+        (current().tuner.slot(AdamKey(dtype_name(dtype)), device.describe(place)), indices if len(places) > 1 else None)
+        for (place, dtype), indices in places.items()
+    ]
 
 
 def _mismatch(param: Tensor, others: list[Tensor], step: Tensor) -> str | None:
@@ -93,7 +85,3 @@ def _mismatch(param: Tensor, others: list[Tensor], step: Tensor) -> str | None:
     dense = torch.empty_like(param, device="meta").stride()  # which are its own strides if it has no gaps
     is_alike = all(each.stride() == dense for each in (param, *others))
     return None if is_alike else "a parameter has gaps, or its gradient and averages do not lie in memory as it does"
-
-
-def _picked(indices: list[int] | None, tensors: Tensors) -> Tensors:
-    return tensors if indices is None else Tensors(*([each[index] for index in indices] for each in tensors))

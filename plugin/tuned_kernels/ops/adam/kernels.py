@@ -8,9 +8,7 @@ from dataclasses import dataclass
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
-from tuned_kernels.runtime.dependent_launch import await_previous
 from tuned_kernels.runtime.rows import at
 
 _STEP, _ELEMENTS, _FIRST_TILE = tl.constexpr(4), tl.constexpr(5), tl.constexpr(6)
@@ -22,34 +20,23 @@ class AdamSpec:
     dtype: tl.dtype
     vector: int  # elements in 16 bytes
     tile: int
-    has_pow: bool  # the interpreter has none
-    pdl: bool
-
-
-@triton.jit
-def _power(base: tl.float32, exponent: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    base = tl.full((), base, tl.float32)
-    if spec.has_pow:
-        power = libdevice.pow(base, exponent)
-    else:
-        power = tl.exp(exponent.to(tl.float64) * tl.log(base.to(tl.float64))).to(tl.float32)
-    return power
 
 
 @triton.jit
 def adam_advance(
     table: tl.tensor,
-    corrections: tl.tensor,
+    powers: tl.tensor,
+    exponents: tl.tensor,
     owners: tl.tensor,
     count: tl.int64,
-    lr: tl.float32,
     beta1: tl.float32,
     beta2: tl.float32,
     spec: tl.constexpr,
 ) -> None:
     """A program counts one parameter's step, and writes its number into `owners` for each of its tiles.
 
-    corrections[parameter] = (lr / (1 - beta1 ** step), sqrt(1 - beta2 ** step)).
+    powers[parameter] = (beta1, beta2) and exponents[parameter] = step, for PyTorch to raise the one to the other.
+    Triton's own `pow` has other last bits.
     """
     parameter = tl.program_id(0)
     fields = table + parameter
@@ -57,8 +44,9 @@ def adam_advance(
     step = tl.load(counter) + 1
     tl.debug_barrier()  # every warp must have read the count before one writes it
     tl.store(counter, step)
-    tl.store(corrections + 2 * parameter, tl.div_rn(lr, 1 - _power(beta1, step, spec)))
-    tl.store(corrections + 2 * parameter + 1, tl.sqrt_rn(1 - _power(beta2, step, spec)))
+    tl.store(exponents + parameter, step)
+    tl.store(powers + 2 * parameter, beta1)
+    tl.store(powers + 2 * parameter + 1, beta2)
     own, tiles = owners + tl.load(fields + _FIRST_TILE * count), tl.cdiv(tl.load(fields + _ELEMENTS * count), spec.tile)
     for first in range(0, tiles, _LISTED):
         listed = first + tl.arange(0, _LISTED)
@@ -88,7 +76,7 @@ def _update(
 @triton.jit
 def adam_update(
     table: tl.tensor,
-    corrections: tl.tensor,
+    powers: tl.tensor,
     owners: tl.tensor,
     count: tl.int64,
     lr: tl.float32,
@@ -103,15 +91,13 @@ def adam_update(
 
     A whole tile of aligned tensors is moved in vectors, and any other one element at a time.
     """
-    await_previous(spec.pdl)
     parameter = tl.load(owners + tl.program_id(0))
     fields = table + parameter
     first = (tl.program_id(0) - tl.load(fields + _FIRST_TILE * count)) * spec.tile
     left = tl.load(fields + _ELEMENTS * count) - first
-    addresses = ()
-    for field in tl.static_range(4):
-        addresses += (tl.load(fields + field * count) + first * (16 // spec.vector),)
-    step_size, root_correction = tl.load(corrections + 2 * parameter), tl.load(corrections + 2 * parameter + 1)
+    addresses = [tl.load(fields + field * count) + first * (16 // spec.vector) for field in (0, 1, 2, 3)]
+    step_size = tl.div_rn(lr, 1 - tl.load(powers + 2 * parameter))
+    root_correction = tl.sqrt_rn(1 - tl.load(powers + 2 * parameter + 1))
     factors = (step_size, root_correction, beta1, beta2, eps, penalty, lr * decay)
     if (left >= spec.tile) & ((addresses[0] | addresses[1] | addresses[2] | addresses[3]) % 16 == 0):
         _update(addresses, tl.arange(0, spec.tile), None, factors, spec.vector, spec)

@@ -15,17 +15,16 @@ from tuned_kernels.runtime.device import Device
 from tuned_kernels.runtime.layout import VECTOR_BYTES, itemsize, pointer
 from tuned_kernels.runtime.uploads import first_programs, upload
 
-_POINTERS = (pointer("int64", 1), pointer("float32", 1), pointer("int32", 1))
+_TABLE, _FLOATS, _OWNERS = pointer("int64", 1), pointer("float32", 1), pointer("int32", 1)
 
 
 class Adam:
     @staticmethod
     def variants(key: AdamKey, config: AdamConfig, device: Device) -> dict[str, Variant]:
-        vector = VECTOR_BYTES // itemsize(key.dtype)
-        spec = AdamSpec(getattr(tl, key.dtype), vector, config.tile, not device.interpreted, device.has_pdl)
+        spec = AdamSpec(getattr(tl, key.dtype), VECTOR_BYTES // itemsize(key.dtype), config.tile)
         return {
-            "advance": Variant(adam_advance, _POINTERS, spec, 4),
-            "update": Variant(adam_update, _POINTERS, spec, config.warps, spec.pdl),
+            "advance": Variant(adam_advance, (_TABLE, _FLOATS, _FLOATS, _OWNERS), spec, 4),
+            "update": Variant(adam_update, (_TABLE, _FLOATS, _OWNERS), spec, config.warps),
         }
 
     def __init__(self, key: AdamKey, config: AdamConfig, device: Device, launches: dict[str, Launch]) -> None:
@@ -38,9 +37,10 @@ class Adam:
         firsts, tiles = first_programs([-(-each // self._tile) for each in elements])
         fields = itertools.chain(map(Tensor.data_ptr, itertools.chain(*tensors)), elements, firsts)
         (table,), count = upload([np.fromiter(fields, np.int64)], self._place), len(elements)
-        buffers = (table, self._empty((2 * count,), (1,), torch.float32), self._empty((tiles,), (1,), torch.int32))
-        lr, beta1, beta2, eps, decay = map(float, options[:-1])
-        self._advance(count, 1, buffers, count, lr, beta1, beta2)
+        powers, exponents = (self._empty((count, width), (width, 1), torch.float32) for width in (2, 1))
+        owners, (lr, beta1, beta2, eps, decay) = self._empty((tiles,), (1,), torch.int32), map(float, options[:-1])
+        self._advance(count, 1, (table, powers, exponents, owners), count, beta1, beta2)
         decays = (0.0, decay) if options.decoupled else (decay, 0.0)
-        self._update(tiles, 1, buffers, count, lr, beta1, beta2, eps, *decays)
+        if tiles:
+            self._update(tiles, 1, (table, powers.pow_(exponents), owners), count, lr, beta1, beta2, eps, *decays)
         return tensors

@@ -1,4 +1,4 @@
-"""The step in PyTorch's fused operator, which takes small calls and checks the tuner's candidates."""
+"""PyTorch's fused step, which stands in for a kernel that cannot be built, and checks the tuner's candidates."""
 
 import torch
 
@@ -7,9 +7,9 @@ from tuned_kernels.ops.adam.keys import AdamKey, Options, Tensors
 
 def step(key: AdamKey, tensors: Tensors, options: Options) -> Tensors:
     """What `Adam.run` does."""
-    *updated, steps = tensors
+    params, grads, exp_avgs, exp_avg_sqs, steps = tensors
     named = options._asdict()
     operator = torch._fused_adamw_ if named.pop("decoupled") else torch._fused_adam_
     torch._foreach_add_(steps, 1)
-    operator(*updated, [], steps, amsgrad=False, maximize=False, **named)
+    operator(params, grads, exp_avgs, exp_avg_sqs, [], steps, amsgrad=False, maximize=False, **named)
     return tensors

@@ -10,7 +10,7 @@ from tuned_kernels.runtime.layout import VECTOR_BYTES, itemsize
 from tuned_kernels.tuning.families import Family, Tunable
 from tuned_kernels.tuning.trials import CHECKED_ELEMENTS, INPUT_BYTES, Random, Trial
 
-_SHAPES = ((256, 1), (128, 2))  # the threads of a program, and the vectors of each tensor that a thread takes
+_THREADS = (128, 256)  # of a program. Each takes one vector of each tensor: more, or larger programs, are slower
 _OPTIONS = Options(lr=0.5, beta1=0.9, beta2=0.99, eps=1e-3, weight_decay=0.1, decoupled=True)
 
 
@@ -18,7 +18,7 @@ def _candidates(key: AdamKey, device: Device) -> list[AdamConfig]:
     if device.interpreted:  # where a program costs the same at any size
         return [AdamConfig(4, 2**16)]
     vector = VECTOR_BYTES // itemsize(key.dtype)
-    return [AdamConfig(threads // device.warp_size, threads * vectors * vector) for threads, vectors in _SHAPES]
+    return [AdamConfig(threads // device.warp_size, threads * vector) for threads in _THREADS]
 
 
 def _trial(key: AdamKey, device: Device, tokens: int | None) -> Trial:

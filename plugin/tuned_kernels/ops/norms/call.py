@@ -29,7 +29,7 @@ _MOST_GROUPS = 2**15  # with the segments of wide groups, they must fit a grid's
 _FEWEST_ELEMENTS = 6 * 2**20
 # A LayerNorm competes with a stock one that is fused already, so it gains only where the GPU bounds the step. A step's
 # work on the GPU grows with its tokens times the square of its width, so a narrow model gets there with more elements.
-_FEWEST_WORK, _MOST_SMALL_ELEMENTS = 10 * 2**30, 14 * 2**20
+_FEWEST_WORK, _MOST_SMALL_ELEMENTS = 9 * 2**30, 12 * 2**20
 # Query heads are together up to twice as wide as their model, so their norm is that much larger in a step as small.
 # Key heads are not, and only the count of tokens tells the two apart.
 _WIDEST_HEAD = 256

@@ -48,8 +48,7 @@ def _swap(registry: Registry, stock: Callable[..., None]) -> Callable[..., None]
         if is_dynamo_compiling():
             fallback.leave_to_torch(OP, fallback.COMPILED)
         elif len(lists) == 6 and lists[0] and registry.is_in_force(_PATCH, fused_adam):
-            options = Options(*map(named.get, _NAMES))  # type: ignore[arg-type]
-            reason = _reason(named, options) or planner.step(Tensors(*lists[:4], lists[5]), options)
+            reason = fallback.SMALL if planner.was_small(lists[0]) else _step(planner, lists, named)
             if reason is None:
                 return
             fallback.leave_to_torch(OP, reason)
@@ -58,7 +57,9 @@ def _swap(registry: Registry, stock: Callable[..., None]) -> Callable[..., None]
     return fused_adam
 
 
-def _reason(named: dict[str, Any], options: Options) -> str | None:
+def _step(planner: Planner, lists: tuple[Any, ...], named: dict[str, Any]) -> str | None:
+    """Take the step, or return the reason why the stock code must."""
+    options = Options._make(map(named.get, _NAMES))
     if any(map(named.get, ("amsgrad", "maximize", "differentiable"))) or torch.is_grad_enabled():
         return "the optimizer has amsgrad, maximize or differentiable, or autograd follows its step"
     if named.get("grad_scale") is not None or named.get("found_inf") is not None:
@@ -69,4 +70,4 @@ def _reason(named: dict[str, Any], options: Options) -> str | None:
         return "a CUDA graph is being captured"
     if not all(map(torch_internals.is_operator, (torch._fused_adam_, torch._fused_adamw_))):
         return "the operator that the stock step calls has been replaced"
-    return modes.interception()
+    return modes.interception() or planner.step(Tensors(*lists[:4], lists[5]), options)

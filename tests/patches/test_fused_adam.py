@@ -219,12 +219,12 @@ def test_a_state_that_stops_suiting_its_parameter_reaches_no_kernel(spoil, reaso
 
 
 def test_a_step_of_few_elements_stays_with_pytorch():
-    expected = train(parameters(shapes=[(50,), (49,)]), 1)
+    expected = train(parameters(shapes=[(49,), (50,)]))
     tk.enable()
     route_small_calls(adam_elements=100)
-    assert all(map(torch.equal, train(parameters(shapes=[(50,), (49,)]), 1), expected))
+    assert all(map(torch.equal, train(parameters(shapes=[(49,), (50,)])), expected))
     train(parameters(shapes=[(50,), (50,)]), 1)
-    assert tk.report().calls["adam"] == {"triton": 1, "torch": 1} and reasons() == [fallback.SMALL]
+    assert tk.report().calls["adam"] == {"triton": 1, "torch": 2} and reasons() == [fallback.SMALL]
 
 
 def test_plans_stop_being_made_for_lists_that_keep_changing(monkeypatch):

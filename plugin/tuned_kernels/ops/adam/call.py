@@ -35,13 +35,20 @@ class Planner:
     def forget(self) -> None:
         self._plans: dict[int, tuple[Guard, _Plan | str]] = {}  # by a hash of the parameters' ids
         self._planned = 0
+        self._small: set[tuple[int, int]] = set()  # the first parameter's elements, and the number of parameters
+
+    def was_small(self, params: list[Tensor]) -> bool:
+        """Whether a list like this one was too small. A guess will do, since PyTorch's step is as right as ours."""
+        return (params[0].numel(), len(params)) in self._small
 
     def step(self, tensors: Tensors, options: Options) -> str | None:
         """Take the step, or return the reason why the caller must. No mode is on, and there is a parameter."""
         if reason := fallback.tensor_reason(first := tensors.params[0]) or fallback.support_reason(first.device):
             return reason
         limit = current().limit("adam elements", _FEWEST_ELEMENTS, device.describe(first.device))
+        current().on_change.add(self.forget)
         if sum(map(Tensor.numel, tensors.params)) < limit:
+            self._small.add((first.numel(), len(tensors.params)))
             return fallback.SMALL
         name, flat = hash(tuple(map(id, tensors.params))), list(itertools.chain(*tensors))
         guard, plan = self._plans.get(name, (None, ""))
@@ -52,7 +59,6 @@ class Planner:
                 return reason
             self._planned += len(tensors.params)
             self._plans[name] = guard, plan = torch_internals.exact_guard(flat), _plan(tensors, flat)
-            current().on_change.add(self.forget)
         if isinstance(plan, str):
             return plan
         for slot, indices in plan:

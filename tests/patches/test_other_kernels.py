@@ -155,8 +155,9 @@ def test_trainer_with_liger_says_who_has_what_and_its_advice_works(handed_over, 
     (line,) = [each for each in caplog.messages if "frozen at step 2" in each]
     ops = "gated_activation, rotary" if handed_over else "gated_activation, linear_cross_entropy, rms_norm, rotary"
     assert f"left to Liger: {ops}" in line
-    is_idle = lora and not handed_over
-    assert ("on our kernels: none" in line, capsys.readouterr().err.count("no layer that it swaps")) == (is_idle,) * 2
+    has_no_kernel = lora and not handed_over
+    assert ("on our kernels: none" in line, "lora (fused)" in line) == (has_no_kernel, lora)
+    assert "no layer that it swaps" not in capsys.readouterr().err
     assert '"swiglu": false in liger_kernel_config' in str(tk.report())
 
 

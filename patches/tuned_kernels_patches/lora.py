@@ -91,7 +91,8 @@ def _plain_adapter(layer: Any, x: Any) -> Adapter | str:
         return f"a layer of the adapter {observed}"
     if functional.linear is not _linear or not _are_torchs(_read_skipped(torch.nn)):
         return "a function of PyTorch's that the adapter calls has been replaced"
-    first, second = down._parameters, up._parameters
+    first: dict[str, Any] = down._parameters
+    second: dict[str, Any] = up._parameters
     if type(first.get("weight")) is not Parameter or type(second.get("weight")) is not Parameter:
         return "a weight of the adapter is not a plain parameter"
     if first.get("bias", True) is not None or second.get("bias", True) is not None:

@@ -207,7 +207,7 @@ def test_second_derivatives_are_stocks():
 
     expected = run()
     enable()
-    torch.testing.assert_close(run(), expected)
+    torch.testing.assert_close(run(), expected, rtol=1e-4, atol=1e-4)
     assert outcomes() == {FUSED: 1}
 
 

@@ -2,24 +2,33 @@
 
 import contextlib
 import functools
+import operator
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from transformers import Phi3Config
 from transformers.loss import loss_utils
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.glm import modeling_glm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.phi3.modeling_phi3 import Phi3MLP
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 
+import census
 import tuned_kernels as tk
+from causal_lms import batch
 from helpers import DEVICE, ON_GPU, h100, randn, route_small_calls
 from tuned_kernels import ops
-from tuned_kernels.dispatch import writes
+from tuned_kernels.dispatch import in_place, writes
 from tuned_kernels.ops.losses import call as losses
 from tuned_kernels.ops.losses.formula import Formula
 from tuned_kernels.ops.norms import call as norms
 from tuned_kernels.state import current
 from tuned_kernels.tuning import families
+from tuned_kernels_patches.transformers.deferred_logits import HeadCall
 
 LLAMA, GEMMA = "transformers.llama.LlamaRMSNorm", "transformers.gemma.GemmaRMSNorm"
 
@@ -33,10 +42,15 @@ def frozen():
 def backward(result):
     try:
         result.float().sum().backward(retain_graph=True)
-    finally:  # a kernel that still runs may set an alarm again
-        if ON_GPU:
-            torch.cuda.synchronize()
-        writes.check_alarms()
+    finally:
+        wait_for_alarms()
+
+
+def wait_for_alarms():
+    """A kernel that still runs may set an alarm again."""
+    if ON_GPU:
+        torch.cuda.synchronize()
+    writes.check_alarms()
 
 
 def refused(patch):
@@ -249,7 +263,7 @@ def check_writes_change_nothing(compute, *leaves):
     for each in operands:
         each.data.mul_(-2).add_(1)
     assert all(map(torch.equal, gradients(), expected))
-    writes.check_alarms()
+    wait_for_alarms()
 
 
 @pytest.fixture
@@ -293,6 +307,84 @@ def test_a_small_norm_copies_only_its_input_and_only_for_a_backward(routed):
         assert not copies(layer, x)
 
 
+def test_a_write_to_a_shard_of_a_norms_input_is_an_error():
+    from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh, layer = init_device_mesh(DEVICE, (1,)), LlamaRMSNorm(64).to(DEVICE, torch.bfloat16)
+        layer.weight = torch.nn.Parameter(DTensor.from_local(layer.weight.data, mesh, [Replicate()]))
+        h = randn(4, 64, dtype=torch.bfloat16) * 1
+        backward(y := layer(DTensor.from_local(h, mesh, [Shard(0)])).to_local())
+        h.data.neg_()
+        with refused(LLAMA):
+            backward(y)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_write_to_tables_that_the_stock_rotary_copies_changes_no_gradient():
+    q, cos, sin = randn(2, 2, 3, 16), *(randn(2, 3, 16, grad=False) for _ in range(2))
+    y = sum(modeling_glm.apply_rotary_pos_emb(q, q * 2, cos, sin))
+    (expected,) = torch.autograd.grad(y.sum(), q, retain_graph=True)
+    cos.data.zero_()
+    sin.data.zero_()
+    backward(y)
+    assert torch.equal(q.grad, expected)
+    assert tk.report().calls["rotary"] == {"triton": 1, "torch": 0}
+
+
+@pytest.mark.parametrize("kind", [LlamaMLP, Phi3MLP])
+def test_a_write_to_the_gate_of_a_relu_changes_no_gradient(kind):
+    config = Phi3Config(hidden_size=32, intermediate_size=24, hidden_act="relu", mlp_bias=False)
+    mlp, x, projected = kind(config).to(DEVICE), randn(4, 32), []
+    next(mlp.children()).register_forward_hook(lambda _, __, y: projected.append(y))
+    y = mlp(x)
+    (expected,) = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    projected[0].data[:, :24].neg_()
+    backward(y)
+    assert torch.equal(x.grad, expected)
+    assert tk.report().calls["gated_activation"] == {"triton": 1, "torch": 0}
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
+@pytest.mark.parametrize(
+    "model_type",
+    ["llama", "phi3", *(pytest.param(x, marks=pytest.mark.integration) for x in ("qwen3", "gemma3_text", "qwen3_moe"))],
+)
+def test_rotary_and_the_gates_of_common_models_copy_nothing(model_type, autocast, monkeypatch):
+    model, copied, on_copies = census.tiny_model(model_type), [], in_place.on_copies
+
+    def noting_copies(bound, *arguments):
+        def call(*given):
+            copied.extend(map(operator.is_not, got := on_copies(lambda *got: got, *arguments)(*given), given))
+            return bound(*got)
+
+        return call
+
+    monkeypatch.setattr(in_place, "on_copies", noting_copies)
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        model.to(torch.float32 if autocast else torch.bfloat16)(batch()["input_ids"])
+    assert set(copied) == {False}
+    assert all(tk.report().calls[op]["triton"] for op in ("rotary", "gated_activation"))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("case", ["a cast weight", "a bias", "a frozen body"])
+def test_a_write_to_what_the_stock_head_does_not_save_changes_no_gradient(case, create_graph):
+    def gradients(factor):
+        torch.manual_seed(0)
+        x, weight, bias = randn(6, 16, grad=case != "a frozen body"), randn(24, 16), randn(24)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=case == "a cast weight"):
+            logits = HeadCall(x, weight, bias, may_change=False, is_small=False, on_read=print).logits()
+            loss = loss_utils.ForCausalLMLoss(logits, torch.arange(6, device=DEVICE), 24)
+        (bias if case == "a bias" else weight).data.mul_(factor)
+        return torch.autograd.grad(loss, [each for each in (x, weight) if each.requires_grad], None, True, create_graph)
+
+    assert all(map(torch.equal, gradients(3), gradients(1)))
+    assert tk.report().calls["linear_cross_entropy"]["triton"] == 2
+
+
 LAYERS = {"transformers.loss": lambda: causal_loss, GEMMA: lambda: GemmaRMSNorm(64).to(DEVICE)}
 each_layer = pytest.mark.parametrize("patch", LAYERS)
 HOOKS = {
@@ -315,13 +407,88 @@ def test_a_hook_that_keeps_a_copy_sets_no_alarm(patch, hooks):
 
 
 @each_layer
-def test_a_write_is_an_error_under_a_hook_that_keeps_the_tensor_itself(patch):
-    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-        result = LAYERS[patch]()(h := randn(4, 64, dtype=torch.float16) * 1)
-    backward(result)
+@pytest.mark.parametrize("unpack", [lambda saved: saved, torch.clone], ids=["keeps the tensor", "copies it late"])
+def test_a_write_under_a_hook_changes_no_gradient(patch, unpack):
+    def hooked(h):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+            return LAYERS[patch]()(h)
+
+    check_writes_change_nothing(hooked, randn(4, 64, dtype=torch.float16))
+
+
+@each_layer
+@pytest.mark.parametrize("direction", ["Forward", "Backward"])
+def test_a_write_changes_no_gradient_where_a_kernel_cannot_be_built(patch, direction):
+    layer, x = LAYERS[patch](), randn(4, 64, dtype=torch.float16)
+    layer(x)
+    (slot,) = (each for each in current().tuner.slots.values() if direction in type(each.key).__name__)
+    slot.use(None)
+    check_writes_change_nothing(layer, x)
+
+
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return operator(*args, **kwargs or {})
+
+
+def gradient_within(context):
+    def differentiate(result, x):
+        with context():
+            return torch.autograd.grad(result, x, torch.ones_like(result), retain_graph=True)[0]
+
+    return differentiate
+
+
+def compiled_autograd(backend):
+    torch._dynamo.reset()
+    return torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend, fullgraph=True))
+
+
+FALLBACKS = {
+    "differentiated": lambda y, x: torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True)[0],
+    "batched": lambda y, x: torch.autograd.grad(y, x, torch.ones_like(y)[None], True, is_grads_batched=True)[0][0],
+    "under vmap": lambda y, x: torch.vmap(lambda v: torch.autograd.grad(y, x, v, True)[0])(torch.ones_like(y)[None])[0],
+    "under a mode": gradient_within(Watching),
+    "compiled": gradient_within(functools.partial(compiled_autograd, "aot_eager")),
+}
+
+
+@each_layer
+@pytest.mark.parametrize("way", FALLBACKS)
+def test_a_backward_that_falls_back_to_pytorch_is_verified_too(patch, way):
+    x = randn(4, 64, dtype=torch.float16)
+    result = LAYERS[patch]()(h := x * 1)
+    expected = gradient_within(contextlib.nullcontext)(result, x)
+    assert (FALLBACKS[way](result, x) - expected).norm() < 0.01 * expected.norm()
+    assert tk.report().calls["cross_entropy" if patch == "transformers.loss" else "rms_norm"]["torch"]
     h.data.mul_(2)
     with refused(patch):
-        backward(result)
+        try:
+            FALLBACKS[way](result, x)
+        finally:
+            wait_for_alarms()
+
+
+def test_a_double_backward_has_the_forwards_weight_and_an_input_of_its_own():
+    def second_gradients(factor):
+        torch.manual_seed(0)
+        x, weight = randn(4, 64), randn(64)
+        y = norms.patch_site("rms_norm", "any").call(norms.Formula("rms_norm", "rms", 1e-6), h := x * 1, weight)
+        weight.data.mul_(factor)
+        (first,) = torch.autograd.grad(y, x, torch.randn_like(y), create_graph=True)
+        h.data.mul_(factor)
+        return first, *torch.autograd.grad(first.square().sum(), (x, weight))
+
+    assert all(map(torch.equal, second_gradients(3), second_gradients(1)))
+
+
+def test_logits_that_get_other_data_keep_their_gradient():
+    x = randn(4, 65)
+    loss = torch.nn.CrossEntropyLoss()(logits := x * 1, torch.arange(4, device=DEVICE))
+    (expected,) = torch.autograd.grad(loss, x, retain_graph=True)
+    logits.data = torch.randn(4 * 65 + 1, device=DEVICE)[1:].view(4, 65)  # each row starts elsewhere in its vector
+    backward(loss)
+    assert torch.equal(x.grad, expected)
 
 
 @each_layer

@@ -13,7 +13,7 @@ from tuned_kernels.ops.activations.formula import ACTIVATIONS, OP, Formula
 from tuned_kernels.patching.registry import Declined
 from tuned_kernels.runtime import device
 from tuned_kernels.state import current
-from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, with_columns_outermost
+from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, on_copies, with_columns_outermost
 from tuned_kernels_patches.recognition.recording import SLICING, Recorder
 
 # Powers of ten. The GELUs differ most around 1, and a clamp that is made of other operators shows in the largest.
@@ -55,7 +55,7 @@ class ActivationPattern:
     transposed = staticmethod(with_columns_outermost)
 
     def unsaved(self, names: Collection[str]) -> Collection[str]:
-        return ()
+        return names
 
     def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
         formula, up_first = match.formula
@@ -63,10 +63,14 @@ class ActivationPattern:
         if isinstance(gated, str):
             return gated
 
+        safe = on_copies(
+            (lambda up, gate: gated(gate, up)) if up_first else gated, match, operands, range(len(operands))
+        )
+
         def bound(*tensors: Tensor) -> Any:
             if match.keeps_order and not all(map(_is_row_major, tensors)):
                 return leave_to_torch(OP, "an input's axes are out of order in memory, and the output must be alike")
-            return gated(*_in_order(up_first, *tensors))
+            return safe(*tensors)
 
         return bound
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from tuned_kernels.dispatch import in_place
 from tuned_kernels.dispatch.site import Bound
 from tuned_kernels_patches.recognition.recording import Recorder
 
@@ -33,8 +34,14 @@ class Match:
     formula: Any
     dtypes: tuple[torch.dtype, ...]  # of its results
     keeps_order: bool  # its results lie in memory as its inputs do, which a later `view` may rely on
-    saved: frozenset[str]  # the operands that it saves for backward as they are
+    saved: frozenset[str]  # the operands that it saves for backward as they are, whole or in views
     patch: str | None = None  # that stands in for it
+
+
+def on_copies(bound: Bound, match: Match, operands: Mapping[str, Any], needed: Sequence[int]) -> Bound:
+    """For kernels that verify nothing: those of the `needed` operands that the stock code does not save are copied."""
+    saved = {index for index, name in enumerate(operands) if name in match.saved}
+    return in_place.on_copies(bound, list(operands.values()), needed, saved)
 
 
 class Pattern(Protocol):
@@ -58,7 +65,7 @@ class Pattern(Protocol):
         """Drawn operands whose axes are out of order in memory, to see whether the results' are too."""
 
     def unsaved(self, names: Collection[str]) -> Collection[str]:
-        """Those of a call's operands that the op's backward does not need."""
+        """Those of a call's operands that the bound call saves as they are only if the stock code does, or never."""
 
     def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
         """A bound call that takes these operands in order and returns what the code does, or a fallback reason."""

@@ -138,8 +138,7 @@ class _Probe:
         saved: list[Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)):
             self._stock(alike)
-        addresses = {each.untyped_storage().data_ptr() for each in saved}
-        return frozenset(name for name, each in alike.items() if each.untyped_storage().data_ptr() in addresses)
+        return frozenset(name for name, each in alike.items() if _is_covered(each, saved))
 
     def _keeps_order(self, operands: Operands) -> bool:
         try:
@@ -149,6 +148,20 @@ class _Probe:
         if len(kept) > 1:
             raise Declined("its results do not lie in memory alike")
         return kept.pop()
+
+
+def _is_covered(operand: Tensor, saved: Sequence[Tensor]) -> bool:
+    """Whether each element is in a saved view. A ReLU saves its result, and so only half of a packed input is."""
+    memory = operand.untyped_storage()
+    covered = torch.zeros(memory.nbytes() // operand.itemsize, dtype=torch.bool)
+
+    def elements_of(view: Tensor) -> Tensor:
+        return covered.as_strided(view.shape, view.stride(), view.storage_offset())
+
+    for each in saved:
+        if each.untyped_storage().data_ptr() == memory.data_ptr() and each.dtype is operand.dtype:
+            elements_of(each).fill_(True)
+    return bool(elements_of(operand).all())
 
 
 def _close(results: Sequence[Tensor], exact: Sequence[Tensor], tolerance: float) -> bool:

@@ -11,7 +11,7 @@ from tuned_kernels.ops.rope import call, reference
 from tuned_kernels.ops.rope.formula import OP, Formula, turned_columns
 from tuned_kernels.ops.rope.keys import Angles, Pairing
 from tuned_kernels.patching.registry import Declined
-from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, argument
+from tuned_kernels_patches.recognition.pattern import Match, Normal, Operands, argument, on_copies
 from tuned_kernels_patches.recognition.recording import SLICING, Recorder
 
 _PAIRINGS: Sequence[tuple[Pairing, Pairing]] = (
@@ -60,26 +60,27 @@ class RotaryPattern:
 
     def transposed(self, operands: Operands) -> Operands:
         """As attention hands them over: heads and tokens are swapped in the inputs, and the tables are contiguous."""
-        inputs = {name: operands[name] for name in self.unsaved(operands)}
+        inputs = {name: operands[name] for name in list(operands)[:-2]}
         axes = {name: (-3, -2) if each.ndim > 2 else (0, -1) for name, each in inputs.items()}
         swapped = {name: each.transpose(*axes[name]).contiguous() for name, each in inputs.items()}
         return {**operands, **{name: each.transpose(*axes[name]) for name, each in swapped.items()}}
 
     def unsaved(self, names: Collection[str]) -> Collection[str]:
-        return list(names)[:-2]
+        return names
 
     def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
         formula, sin_first = match.formula
         formula = formula._replace(q_dtype=match.dtypes[0], k_dtype=match.dtypes[-1], contiguous=not match.keeps_order)
         rotate = call.bind(formula, *_in_order(sin_first, *operands.values()), in_attention=True)
-        if isinstance(rotate, str) or (len(operands) == 4 and not sin_first):
+        if isinstance(rotate, str):
             return rotate
 
         def bound(*tensors: Tensor) -> Any:
             results = rotate(*_in_order(sin_first, *tensors))
             return results[0] if results and len(tensors) == 3 else results
 
-        return bound
+        tables = len(operands) - 2, len(operands) - 1
+        return on_copies(rotate if len(operands) == 4 and not sin_first else bound, match, operands, tables)
 
 
 def _in_order(sin_first: bool, *tensors: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:

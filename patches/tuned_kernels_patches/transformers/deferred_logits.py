@@ -56,9 +56,10 @@ class HeadCall:
         self.may_defer = False  # for the length of one method, if the fused loss could take its result
         self._on_read = on_read
         self._handed_out: list[weakref.ref[Tensor]] = []
-        self._owns_parameters = may_change
-        parameters = self._copies(weight, bias) if may_change else (weight, bias)
-        self._operands: tuple[Any, ...] | None = (*self._copies(x), *parameters)
+        # Backward may read all three. The stock head saves only an uncast weight as it is, for the gradient of x.
+        self._owns_weight = may_change or weight.dtype is not self.dtype or not x.requires_grad
+        weight = self._copy(weight) if self._owns_weight else weight
+        self._operands: tuple[Any, ...] | None = (self._copy(x), weight, None if bias is None else self._copy(bias))
 
     def logits(self) -> Tensor:
         return self.hand_out(_Defer.apply(self, *self.operands()))  # type: ignore[no-untyped-call]
@@ -82,8 +83,8 @@ class HeadCall:
     def mark_read(self, reader: str) -> None:
         """From now on the logits can be computed at any time, and the loss's gradient passes through them."""
         if not self.was_read:
-            x, *parameters = self.operands()
-            self._operands = (x, *(parameters if self._owns_parameters else self._copies(*parameters)))
+            x, weight, bias = self.operands()
+            self._operands = (x, weight if self._owns_weight else self._copy(weight), bias)
             self.was_read = True
             if not self.is_small:
                 self._on_read(reader)
@@ -105,8 +106,8 @@ class HeadCall:
         dtype = self.dtype if self._autocasts else None
         return torch.autocast(self._device_type, dtype, enabled=self._autocasts, cache_enabled=False)
 
-    def _copies(self, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(None if each is None else each.to(self.dtype, copy=True) for each in tensors)
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype, copy=True)
 
 
 @dataclasses.dataclass

@@ -3,7 +3,8 @@
 Llama's norm in bf16 saves an fp32 copy of its input, so `h += norm(h)` works with it. We save the input itself. In the
 warm-up a patch therefore saves a private copy, and watches the original. After the freeze it copies only what it has
 seen edited, since a copy in every step would cost everyone. An edit that first comes later is an error that names it.
-`writes` does the same for the edits that autograd does not count.
+`writes` does the same for the edits that autograd does not count. Where no kernel could notice those, a patch copies in
+every step.
 """
 
 import functools
@@ -88,13 +89,35 @@ def allowing_edits(
     `unsaved` those of the operands that our backward does not need.
     """
     present = {index: each for index, each in enumerate(operands) if each is not None}
-    if not (torch.is_grad_enabled() and any(each.requires_grad for each in present.values())):
+    if not _has_backward(operands) or present.keys() <= {*unsaved}:
         return bound
     edits = current().edits[patch]
     edits.widths.update(each.shape[-1] for each in present.values() if each.ndim)
     unsaveable = {index for index, each in present.items() if each.is_inference()}
     edits.add(unsaveable)
     return EditSafe(patch, bound, {*saved_by_stock} - unsaveable, unsaved)
+
+
+def on_copies(
+    bound: Callable[..., Any], operands: Sequence[Tensor], needed: Sequence[int], saved_by_stock: Collection[int]
+) -> Callable[..., Any]:
+    """Wrap a bound call whose kernels verify nothing, so that it saves no tensor that the stock code does not.
+
+    `needed` has the indices of the operands that our backward reads. Stock code that saves a contiguous tensor as it
+    is may save a copy of a strided one.
+    """
+
+    def call(*given: Tensor) -> Any:
+        for index in needed:
+            if index not in saved_by_stock or not given[index].is_contiguous():
+                given = (*given[:index], given[index].clone(memory_format=torch.contiguous_format), *given[index + 1 :])
+        return bound(*given)
+
+    return call if _has_backward(operands) else bound
+
+
+def _has_backward(operands: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands)
 
 
 def naming_patches(run_backward: Callable[..., Any]) -> Callable[..., Any]:

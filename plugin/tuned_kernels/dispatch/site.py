@@ -119,9 +119,12 @@ class BoundBackward:
                 tensors = list(map(arrived, tensors))
             if reason := fallback.backward_reason(*tensors) or self._mismatch(tensors):
                 leave_to_torch(self._op, reason)
-                return self._slot.reference(*tensors, *scalars)
+                return self._in_torch(tensors, scalars)
             self._guard = guard_for(tensors, [int(width is not None) for _, width in self._expected])
         return self._slot.runner(self._op, False)(*tensors, *scalars)
+
+    def _in_torch(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
+        return self._slot.reference(*tensors, *scalars)
 
     def _mismatch(self, tensors: Sequence[Tensor | None]) -> str | None:
         for tensor, (dtype, width) in zip(tensors, self._expected, strict=True):

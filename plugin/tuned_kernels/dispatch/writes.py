@@ -2,8 +2,8 @@
 
 Collectives, fused optimizers, other libraries' kernels and edits through `.data` all write without counting. So the
 warm-up compares a sum of the tensor's values, before and after. For a write that first comes later, a forward kernel
-leaves checksums of what it reads. The backward kernel reads the same, and sets an alarm if they differ. Nothing here
-waits for the device.
+leaves checksums of what it reads. The backward kernel reads the same, and sets an alarm if they differ: see
+`verified`. Nothing here waits for the device.
 """
 
 import ctypes
@@ -12,14 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from tuned_kernels.runtime import torch_internals
 from tuned_kernels.runtime.device import Device
-from tuned_kernels.runtime.modes import saved_tensor_hook_home, saved_tensor_hooks, unseen_by_dispatch_modes
+from tuned_kernels.runtime.modes import unseen_by_dispatch_modes
 from tuned_kernels.state import current
-
-_CHECKPOINT = "torch.utils.checkpoint"
 
 
 class Checksum:
@@ -88,32 +85,6 @@ def check_alarms(*_: Any) -> None:
     for edits in list(current().edits.values()):
         if edits.alarm:
             edits.alarm.check()
-
-
-def to_save(ctx: Any, checksums: Tensor | None, *operands: Tensor | None) -> Tensor | None:
-    """What a node saves for the checksums of these operands. If that is None, its backward must `recall` them.
-
-    A checkpoint's recomputation need not give the forward's bits, so the checksums must be recomputed with it. Any
-    other saved-tensor hook may change what it is given, so it does not get them.
-    """
-    if checksums is not None and (not saved_tensor_hooks(False) or saved_tensor_hook_home() == _CHECKPOINT):
-        return checksums
-    ctx.kept = checksums, list(map(_memory, operands))
-    return None
-
-
-def recall(ctx: Any, alarm: Alarm, *operands: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """The checksums, and the alarm's flag unless a hook has handed back a copy, which it may have compressed."""
-    checksums, memories = ctx.kept
-    return checksums, alarm.flag if checksums is not None and memories == list(map(_memory, operands)) else None
-
-
-def _memory(tensor: Tensor | None) -> Any:
-    """Equal for tensors that share their memory, which it does not keep alive."""
-    is_plain = tensor is not None and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return (
-        (StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset()) if tensor is not None and is_plain else ()
-    )
 
 
 def advice(patches: list[str]) -> str:

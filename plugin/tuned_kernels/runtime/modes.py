@@ -1,7 +1,9 @@
 """Whether something is following PyTorch's operators, and would miss a kernel that is launched behind its back."""
 
+import contextlib
 import inspect
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -56,6 +58,18 @@ def saved_tensor_hook_home() -> str | None:
     hooks = saved_tensor_hooks(False)
     home = hooks and str(getattr(hooks[0], "__module__", None))
     return home if home and not home.startswith("tuned_kernels.") else None
+
+
+def hook_may_change_tensors() -> bool:
+    """Whether a saved-tensor hook is on that may copy or convert what it is given. A checkpoint's does not."""
+    return saved_tensor_hook_home() not in (None, "torch.utils.checkpoint")
+
+
+@contextlib.contextmanager
+def unseen_by_any_mode() -> Iterator[None]:
+    """For a launch on plain tensors that changes no result, and that no mode or transform need therefore follow."""
+    with unseen_by_dispatch_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
 
 
 def _interception() -> str | None:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from tuned_kernels.dispatch import fallback, in_place, writes
+from tuned_kernels.dispatch import fallback, in_place
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, BoundBackward, CallSite
+from tuned_kernels.dispatch.verified import VerifiedBackward
 from tuned_kernels.ops.losses import reference
 from tuned_kernels.ops.losses.formula import Formula, check
 from tuned_kernels.ops.losses.keys import LossBackwardKey, LossForwardKey, describe
@@ -54,10 +54,12 @@ def bind(
     kernel: Bound = functools.partial(_infer, formula, forward)
     if logits.requires_grad and torch.is_grad_enabled():
         expected = [(dtype, classes), (target.dtype, None), (torch.float32, 2), (torch.float32, None)]
-        backward = BoundBackward(OP, state.tuner.slot(LossBackwardKey(rows), where), expected)
-        kernel = functools.partial(
-            _apply, (formula, forward, backward, writes.alarm_of(patch, where) if patch else None)
-        )
+        bound = OP, state.tuner.slot(LossBackwardKey(rows), where), expected
+        if patch:
+            backward = VerifiedBackward(*bound, patch, upstream=3, scalars=(formula, False))
+            kernel = functools.partial(_watched, formula, forward, backward)
+        else:
+            kernel = functools.partial(_apply, (formula, forward, BoundBackward(*bound), False))
     limit = state.limit("loss logits", _FEWEST_LOGITS, where) if small_dtype else 0
 
     def call(logits: Tensor, target: Tensor) -> Any:
@@ -106,31 +108,35 @@ def _infer(formula: Formula, forward: Slot, logits: Tensor, target: Tensor) -> A
     return forward.runner(OP)(logits, target, formula)[0]
 
 
-_Kernels = tuple[Formula, Slot, BoundBackward, writes.Alarm | None]
+def _watched(formula: Formula, forward: Slot, backward: VerifiedBackward, logits: Tensor, target: Tensor) -> Any:
+    if not backward.can_verify(forward):
+        return _apply((formula, forward, backward, False), logits.clone(), target.clone())
+    # A view keeps its memory if the logits are given other `.data`. A checksum holds only for rows that start alike.
+    return _apply((formula, forward, backward, True), logits.view_as(logits), target)
+
+
+_Kernels = tuple[Formula, Slot, Any, bool]  # the formula, its two directions, and whether the operands are watched
 
 
 class TunedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: _Kernels, logits: Tensor, target: Tensor) -> Any:
-        formula, forward, _, alarm = ctx.kernels = kernels
-        checksums = logits.new_empty(2 * target.numel(), dtype=torch.int64) if alarm else None
+        formula, forward, _, is_watched = ctx.kernels = kernels
+        checksums = logits.new_empty(2 * target.numel(), dtype=torch.int64) if is_watched else None
         loss, moments, divisor = forward.runner(OP)(logits, target, formula, checksums)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(logits, target, moments, divisor, alarm and writes.to_save(ctx, checksums, logits))
+        ctx.save_for_backward(logits, target, moments, divisor, checksums)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is None:  # this loss is not in the one that is differentiated
             return None, None, None
-        (formula, _, backward, alarm), (*saved, divisor, checksums) = ctx.kernels, ctx.saved_tensors
+        (formula, _, backward, is_watched), (*saved, divisor, checksums) = ctx.kernels, ctx.saved_tensors
         upstream = grad / divisor if formula.reduction == "mean" else grad
-        if alarm is None or is_dynamo_compiling():
-            return None, backward.run((*saved, upstream), formula, False), None
-        checksums, flag = (checksums, alarm.flag) if checksums is not None else writes.recall(ctx, alarm, saved[0])
-        grad_logits = backward.run((*saved, upstream), formula, False, checksums, flag)
-        alarm.check()
-        return None, grad_logits, None
+        if is_watched:
+            return None, backward.run_verified((*saved, upstream), checksums), None
+        return None, backward.run((*saved, upstream), formula, False), None
 
 
 _apply = torch_internals.bare_apply(TunedLoss)

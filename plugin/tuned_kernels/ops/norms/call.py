@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from tuned_kernels.dispatch import dtensor, fallback, in_place, writes
+from tuned_kernels.dispatch import dtensor, fallback, in_place
 from tuned_kernels.dispatch.fallback import leave_to_torch
 from tuned_kernels.dispatch.site import Bound, BoundBackward, CallSite
+from tuned_kernels.dispatch.verified import VerifiedBackward
 from tuned_kernels.ops.norms import reference
 from tuned_kernels.ops.norms.formula import OPS, Formula, check, describe
 from tuned_kernels.ops.norms.kernels.record import WEIGHT
 from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
 from tuned_kernels.ops.norms.launch import keeps_record, wants_edges
 from tuned_kernels.runtime import device, torch_internals
-from tuned_kernels.runtime.modes import saved_tensor_hook_home, saved_tensor_hooks
+from tuned_kernels.runtime.modes import hook_may_change_tensors, saved_tensor_hooks
 from tuned_kernels.state import current
 from tuned_kernels.tuning.tuner import Slot
 
@@ -60,7 +60,8 @@ def bind(
     if reason := fallback.support_reason(x.device, formula.out_dtype, *(each.dtype for each in operands)):
         return reason
     if any(isinstance(each, dtensor.types()) for each in operands):
-        return functools.partial(_on_shards, formula)
+        local = CallSite(formula.op, functools.partial(bind, patch=patch, saved_by_stock=saved_by_stock))
+        return functools.partial(_on_shards, formula, local if patch else None)
     norm = describe(formula, x, weight, bias, other)
     if not (1 <= norm.width <= _WIDEST and 1 <= norm.groups <= _MOST_GROUPS and x.shape[-1] < 2**26):
         return f"kernels take 1 to {_WIDEST} columns, in up to {_MOST_GROUPS} groups"
@@ -69,18 +70,19 @@ def bind(
         return fallback.UNALIGNED
 
     op, eps, shape = formula.op, float(formula.eps), (norm.width,)
-    forward, backward = state.tuner.slot(NormForwardKey(norm), where), None
+    forward = state.tuner.slot(NormForwardKey(norm), where)
     needs = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (x, weight, bias, other)]
+    backward: BoundBackward | None = None
     if any(needs):
         slot = state.tuner.slot(NormBackwardKey(norm, weight_grad=needs[1], bias_grad=needs[2]), where)
-        backward = BoundBackward(op, slot, _saved_and_upstream(norm))
-    alarm = writes.alarm_of(patch, where) if patch and backward else None
-    read = [index for index, each in {0: x, 1: weight, 3: other}.items() if alarm and each is not None]
+        bound = op, slot, _saved_and_upstream(norm)
+        backward = VerifiedBackward(*bound, patch, upstream=3, scalars=(eps,)) if patch else BoundBackward(*bound)
+    read = [index for index, each in {0: x, 1: weight, 3: other}.items() if patch and backward and each is not None]
     watched = sum(1 << index for index in read if index not in saved_by_stock)
-    usual: _Kernels = op, forward, backward, eps, alarm, watched
+    usual: _Kernels = op, forward, backward, eps, watched
     # Stock code that saves contiguous rows as they are may save a copy of strided ones.
-    strided: _Kernels = op, forward, backward, eps, alarm, watched | sum(1 << index for index in read if index != 1)
-    kernel = _on_copies if alarm and not keeps_record(norm) else _apply if backward else _infer
+    strided: _Kernels = op, forward, backward, eps, watched | sum(1 << index for index in read if index != 1)
+    kernel, has_record = _apply if backward else _infer, keeps_record(norm)
     is_short = bias is None and other is None  # autograd takes time for each argument
 
     limit, casts, copies_weight = routing_limit(formula, norm, x), norm.x != norm.y, watched & WEIGHT.value
@@ -101,14 +103,16 @@ def bind(
                 return y.permute([order.index(axis) for axis in range(x.ndim)])
         is_small = elements < limit or (elements < limit_of_heads and math.prod(x.shape[:-2]) < fewest_tokens)
         # A hook may hand a saved tensor back in another dtype, which the backward of PyTorch's fused norm refuses.
-        if is_small and (not saved_tensor_hooks(False) or saved_tensor_hook_home() in (None, "torch.utils.checkpoint")):
+        if is_small and not (saved_tensor_hooks(False) and hook_may_change_tensors()):
             calls[small] += 1
             # PyTorch's backward verifies nothing, so it gets a copy of what the kernels would watch.
-            x = x.float() if casts else x.clone() if kernels[5] & 1 else x
+            x = x.float() if casts else x.clone() if kernels[4] & 1 else x
             weight = weight.clone() if copies_weight else weight
             if is_fused and (is_contiguous or x.is_contiguous()):
                 return _fused_rms_norm(x, shape, weight, eps)[0]
             return _layer_norm(x, shape, weight, bias, eps) if centered else _rms_norm(x, shape, weight, eps)
+        if kernels[4] and not (has_record and kernels[2].can_verify(forward)):
+            return _on_copies(kernels, x, weight, bias, other)
         return kernel(kernels, x, weight) if is_short else kernel(kernels, x, weight, bias, other)
 
     return call
@@ -182,11 +186,24 @@ def _order_in_memory(x: Tensor) -> list[int] | None:
     return None if 0 in strides or order == sorted(order) else order
 
 
-def _on_shards(formula: Formula, x: Any, weight: Any = None, bias: Any = None, other: Any = None) -> Any:
-    """Ranks must not differ in whether they communicate, so a shard is never handed back to the caller."""
+def _on_shards(
+    formula: Formula, patch: CallSite | None, x: Any, weight: Any = None, bias: Any = None, other: Any = None
+) -> Any:
+    """Ranks must not differ in whether they communicate, so a shard is never handed back to the caller.
+
+    A patch has a site of its own for the shards, so that they are watched as any of its operands are.
+    """
     if not dtensor.runs_locally((x, other), (weight, bias)):
         return leave_to_torch(formula.op, fallback.DTENSOR)
-    return dtensor.on_shards(lambda x, other, w, b: compute(formula, x, w, b, other), (x, other), (weight, bias))
+
+    def on_local(x: Tensor, other: Any, weight: Any, bias: Any) -> Any:
+        operands = x, weight, bias, other
+        if patch is None:
+            return compute(formula, *operands)
+        y = patch.call(formula, *operands)
+        return on_torch(formula, *(each if each is None else each.clone() for each in operands)) if y is None else y
+
+    return dtensor.on_shards(on_local, (x, other), (weight, bias))
 
 
 def _saved_and_upstream(norm: Norm) -> list[tuple[torch.dtype | None, int | None]]:
@@ -195,30 +212,30 @@ def _saved_and_upstream(norm: Norm) -> list[tuple[torch.dtype | None, int | None
     return [*rows, (torch.float32, None)]
 
 
-# The op's name, its two directions and eps; and a patch's alarm, with a bit for each operand that is watched.
-_Kernels = tuple[str, Slot, BoundBackward | None, float, writes.Alarm | None, int]
+# The op's name, its two directions, eps, and a bit for each operand that a patch watches.
+_Kernels = tuple[str, Slot, Any, float, int]
 
 
 def _infer(kernels: _Kernels, x: Tensor, weight: Any, bias: Any = None, other: Any = None) -> Any:
-    op, forward, _, eps, _, _ = kernels
+    op, forward, _, eps, _ = kernels
     y, total, _, _ = forward.runner(op)(x, weight, bias, other, eps)
     return y if total is None else (y, total)
 
 
 def _on_copies(kernels: _Kernels, *operands: Any) -> Any:
     """Where the kernels cannot watch an operand, backward gets a copy of it."""
-    copies = [each.clone() if kernels[5] >> index & 1 else each for index, each in enumerate(operands)]
-    return _apply((*kernels[:4], None, 0), *copies)
+    copies = [each.clone() if kernels[4] >> index & 1 else each for index, each in enumerate(operands)]
+    return _apply((*kernels[:4], 0), *copies)
 
 
 class TunedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: _Kernels, x: Tensor, weight: Any, bias: Any = None, other: Any = None) -> Any:
-        op, forward, _, eps, _, watched = ctx.kernels = kernels
+        op, forward, _, eps, watched = ctx.kernels = kernels
         y, total, moments, record = forward.runner(op)(x, weight, bias, other, eps, watched)
         ctx.set_materialize_grads(False)
         if total is None:
-            ctx.save_for_backward(x, weight, other, moments, writes.to_save(ctx, record, x, other) if watched else None)
+            ctx.save_for_backward(x, weight, other, moments, record)
             return y
         ctx.save_for_backward(total, weight, None, moments, None)
         return y, total
@@ -228,19 +245,12 @@ class TunedNorm(torch.autograd.Function):
         if grad_y is None:  # the output is not in the loss, so the weights get no gradient, not a zero one
             passed = grad_total[0] if grad_total else None
             return None, passed, None, None, passed
-        _, _, backward, eps, alarm, watched = ctx.kernels
+        _, _, backward, eps, watched = ctx.kernels
         x, weight, other, moments, record = ctx.saved_tensors
         if grad_total:
             other = torch.zeros_like(x) if grad_total[0] is None else grad_total[0]
-        if not watched or is_dynamo_compiling():
-            return None, *backward.run((x, weight, other, grad_y, moments), eps)
-        flag = alarm.flag
-        if record is None:
-            record, flag = writes.recall(ctx, alarm, x, other)
-            watched = 0 if record is None else watched & WEIGHT.value if flag is None else watched
-        grads = backward.run((x, weight, other, grad_y, moments), eps, watched, record, flag)
-        alarm.check()
-        return None, *grads
+        tensors = x, weight, other, grad_y, moments
+        return None, *(backward.run_verified(tensors, watched, record) if watched else backward.run(tensors, eps))
 
 
 _apply = torch_internals.bare_apply(TunedNorm)

@@ -46,7 +46,7 @@ def rms_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
 def layer_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
     """Stock LayerNorm is fused already, so a small call gains nothing that could pay for a guard, and skips it.
 
-    What it does check is paid for by the frames that it spares: that of `F.layer_norm`, and two of `Module.__getattr__`.
+    What it does check is paid for by the frames it spares: that of `F.layer_norm`, and two of `Module.__getattr__`.
     """
     small = _SmallCalls(patch)
     held = torch_internals.holder(call=CallSite("layer_norm", small.bind, takes_dtensors=True).call, small=small)
@@ -122,7 +122,8 @@ def bind_functional(kind: Kind, patch: str | None, constants: Any, x: Tensor, *p
     dtypes = {formula.out_dtype or x.dtype, *(each.dtype for each in operands if each is not None)}
     if patch is None or (len(dtypes) == 1 and kind == "layer"):
         return bind(formula, *operands)
-    fused = len(dtypes) == 1 and (x.is_cuda or x.dtype is torch.float32)
-    saved = range(len(operands) if fused else 0)
+    fused = (len(dtypes) == 1 and (x.is_cuda or x.dtype is torch.float32)) or formula.out_dtype  # autocast converts
+    dtype = formula.out_dtype or x.dtype
+    saved = [index for index, each in enumerate(operands) if fused and each is not None and each.dtype is dtype]
     bound = bind(formula, *operands, patch=patch, saved_by_stock=saved)
     return bound if isinstance(bound, str) else in_place.allowing_edits(patch, bound, operands, saved)

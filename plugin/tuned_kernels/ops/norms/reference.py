@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tuned_kernels.ops.norms.kernels.record import GATE, WEIGHT, X
 from tuned_kernels.ops.norms.keys import Norm, NormBackwardKey, NormForwardKey
+
+_X, _WEIGHT, _GATE = X.value, WEIGHT.value, GATE.value
 
 
 def forward(
@@ -73,9 +76,13 @@ def backward(
     grad_y: Tensor,
     _: Tensor | None,
     eps: float,
-    *watching: Any,
+    watched: int = 0,
+    record: Tensor | None = None,
+    alarm: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """What `NormBackward.run` returns, in operators that autograd can follow. It verifies nothing."""
+    if record is not None:
+        x, weight, other = _private(watched, record, x, weight, other)
     norm, values, upstream = key.norm, x.float(), grad_y.float()
     scale = 1.0 if weight is None else weight.float() + norm.zero_centered
     gated = norm.fusion in ("gate_before", "gate_after")
@@ -118,3 +125,10 @@ def backward(
         summed(upstream, norm.bias),
         grad_other,
     )
+
+
+def _private(watched: int, record: Tensor, x: Tensor, weight: Any, other: Any) -> tuple[Tensor, Any, Any]:
+    """The watched operands, for a double backward to save. The weight gets the values that the forward kernel kept."""
+    if watched & _WEIGHT:
+        weight = record.view(weight.dtype)[: len(weight)] + (weight - weight.detach())
+    return x.clone() if watched & _X else x, weight, other.clone() if watched & _GATE else other

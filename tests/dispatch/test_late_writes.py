@@ -162,6 +162,16 @@ def test_a_write_to_the_labels_is_an_error_only_where_the_stock_loss_saves_a_cop
         backward(like_megatron)
 
 
+def test_a_write_to_strided_labels_changes_no_gradient():
+    x, labels = randn(2, 3, 64), torch.arange(8, device=DEVICE).view(2, 4)
+    loss = torch.nn.CrossEntropyLoss()(x.mT, labels[:, 1:])
+    (expected,) = torch.autograd.grad(loss, x, retain_graph=True)
+    labels.data.zero_()
+    backward(loss)
+    assert torch.equal(x.grad, expected)
+    assert tk.report().calls["cross_entropy"] == {"triton": 1, "torch": 0}
+
+
 def test_a_write_to_a_norms_input_is_an_error_that_names_the_patch():
     h = randn(4, 64, dtype=torch.bfloat16) * 1
     check_each_write(LLAMA, LlamaRMSNorm(64).to(DEVICE, torch.bfloat16)(h), h)

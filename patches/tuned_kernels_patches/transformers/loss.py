@@ -97,8 +97,8 @@ def _target(logits: Any, labels: Any, vocab_size: Any, ignore_index: Any, shift_
     if not logits.is_contiguous() and list(logits.stride()) != sorted(logits.stride(), reverse=True):
         return "the logits are transposed"
     if shift_labels is None:
-        given = F.pad(given, (0, 1), value=ignore_index)[..., 1:].contiguous()
-    return given.reshape(logits.shape[:-1]).to(logits.device)
+        given = F.pad(given, (0, 1), value=ignore_index)[..., 1:]
+    return given.contiguous().reshape(logits.shape[:-1]).to(logits.device)
 
 
 def _expect_edits() -> None:

@@ -67,6 +67,7 @@ def bind(
             return leave_to_torch(OP, "target does not have the shape of logits without its last dimension")
         if not (elements := logits.numel()):
             return leave_to_torch(OP, fallback.EMPTY)
+        target = target.contiguous()  # stock code saves a copy of strided labels, so backward must not read them
         if elements >= limit:
             return kernel(logits, target)
         leave_to_torch(OP, fallback.SMALL)

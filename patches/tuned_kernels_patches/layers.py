@@ -1,4 +1,4 @@
-"""Every built-in patch that swaps a layer."""
+"""Every built-in patch that swaps a layer, or an optimizer's step."""
 
 import functools
 

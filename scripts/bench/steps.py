@@ -112,7 +112,7 @@ def beside_peers(job: Job) -> Rows:
     if job.is_gated_decoder:  # the others have dropout
         yield {"gradient_error": gradient_errors(job, chosen, batch)}
     for tokens in job.tokens:  # a step that the host bounds is noisy, and needs longer
-        yield take_turns(job, chosen, optimizer, tokens, 7 if tokens <= 2048 else 2)
+        yield take_turns(job, chosen, optimizer, tokens, 6 if tokens <= 2048 else 3)
     yield {"profile": job.tokens[-1], "gpu_ms": profile(functools.partial(step, batch))}
     report = tuned_kernels.report()
     yield {

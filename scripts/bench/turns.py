@@ -41,8 +41,8 @@ def take(runs: dict[str, tuple[Swaps, Callable[[], Any]]], seconds: float) -> di
     """Milliseconds and peak bytes of each run, in rounds of a shuffled order.
 
     A time counts against the first run's in its round, which takes the drift out, and `error` is the standard error
-    of that ratio. A run that is clearly apart from the first drops out, and leaves its time to the close ones.
-    `results` has what each returned, if that is a scalar. The code is left as the first run has it.
+    of that ratio. After a few rounds, a run that is clearly apart from the first drops out. The close ones go on for
+    `seconds`. `results` has what each returned, if that is a scalar. The code is left as the first run has it.
     """
     times: dict[str, list[float]] = {name: [] for name in runs}
     first, *others = runs
@@ -59,8 +59,8 @@ def take(runs: dict[str, tuple[Swaps, Callable[[], Any]]], seconds: float) -> di
             torch.cuda.synchronize()
             times[name].append(time.perf_counter() - began)
             peaks[name] = torch.cuda.max_memory_allocated()
-        deadline = min(deadline, time.perf_counter() + seconds)
         if len(times[first]) >= _FEWEST_ROUNDS:
+            deadline = min(deadline, time.perf_counter() + seconds)
             close = [name for name in others if not _is_settled(*_log_ratio(times[name], times[first]))]
             others = close or others
     gc.unfreeze()

@@ -3,7 +3,10 @@ import torch
 
 import tuned_kernels as tk
 from helpers import DEVICE, tiny_qwen3
-from tuned_kernels.cli import main
+from tuned_kernels.cli import main, rehearsal
+from tuned_kernels.ops.adam.keys import AdamKey
+from tuned_kernels.runtime import device
+from tuned_kernels.state import current
 
 pytestmark = pytest.mark.usefixtures("few_candidates")
 
@@ -48,6 +51,13 @@ def test_widths_are_tuned_once(capsys):
     assert (" 0 already" in first, ": 0 tuned" in second) == (True, True)
     model = torch.nn.Sequential(torch.nn.Embedding(9, 24), torch.nn.LayerNorm(24), torch.nn.RMSNorm(24)).to(DEVICE)
     assert job(lambda: model(torch.tensor([1, 2], device=DEVICE)).sum().backward()) == (0, 5, [])
+
+
+def test_a_warm_up_of_one_step_sets_off_no_freeze_while_the_keys_are_met(monkeypatch):
+    monkeypatch.setenv("TUNED_KERNELS_WARMUP_STEPS", "1")
+    monkeypatch.setenv("TUNED_KERNELS_TUNE_BUDGET_S", "0")
+    keys = rehearsal.keys_met(None, [8], ["float32"], device.current())
+    assert AdamKey("float32") in keys and not current().tuner.frozen
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ def keys_met(model: Path | None, widths: Sequence[int], dtypes: Sequence[str], d
                     family.rehearse(width, weights, autocast or weights, device.place)
         if not current().tuner.slots:
             raise CommandError("no layer that the plugin swaps has run; `tuned-kernels doctor` lists the patches")
-        startup.enable(route="always")  # or so small a step would meet no key
+        # So small a step would otherwise meet no key, or end a warm-up of one step, whose freeze would tune all keys.
+        startup.enable(route="always", warmup_steps=2)
         for weights, _ in _precisions(dtypes):
             _step_an_optimizer(weights, device)
         keys = [slot.key for slot in current().tuner.slots.values()]

@@ -41,15 +41,17 @@ def _is_stock(function: Any) -> bool:
 def _swap(registry: Registry, stock: Callable[..., None]) -> Callable[..., None]:
     if not _is_stock(stock):
         raise Declined("it has been replaced, or takes other arguments than those that we know")
-    planner = Planner()
+    step = functools.partial(_step, Planner())
+    # At its first use torch.compile hides the target from itself. A patch that comes later must hide its own step: once
+    # a group has had no gradients, the compiler leaves `fused_adam` to Python, and would compile all that it calls.
+    hidden_step = torch_internals.never_traced(step) if hasattr(stock, "__wrapped__") else step
 
     @functools.wraps(stock)
     def fused_adam(*lists: Any, **named: Any) -> None:
         if is_dynamo_compiling():
             fallback.leave_to_torch(OP, fallback.COMPILED)
         elif len(lists) == 6 and lists[0] and registry.is_in_force(_PATCH, fused_adam):
-            reason = fallback.SMALL if planner.was_small(lists[0]) else _step(planner, lists, named)
-            if reason is None:
+            if (reason := hidden_step(lists, named)) is None:
                 return
             fallback.leave_to_torch(OP, reason)
         stock(*lists, **named)
@@ -59,6 +61,8 @@ def _swap(registry: Registry, stock: Callable[..., None]) -> Callable[..., None]
 
 def _step(planner: Planner, lists: tuple[Any, ...], named: dict[str, Any]) -> str | None:
     """Take the step, or return the reason why the stock code must."""
+    if planner.was_small(lists[0]):
+        return fallback.SMALL
     options = Options._make(map(named.get, _NAMES))
     if any(map(named.get, ("amsgrad", "maximize", "differentiable"))) or torch.is_grad_enabled():
         return "the optimizer has amsgrad, maximize or differentiable, or autograd follows its step"
@@ -70,4 +74,4 @@ def _step(planner: Planner, lists: tuple[Any, ...], named: dict[str, Any]) -> st
         return "a CUDA graph is being captured"
     if not all(map(torch_internals.is_operator, (torch._fused_adam_, torch._fused_adamw_))):
         return "the operator that the stock step calls has been replaced"
-    return modes.interception() or planner.step(Tensors(*lists[:4], lists[5]), options)
+    return modes.interception() or planner.step(Tensors._make((*lists[:4], lists[5])), options)

@@ -176,6 +176,12 @@ def with_a_parameter_twice():
         return train(parameters(shapes=[(0,)]) * 2)
 
 
+def with_weights_tied_by_their_data():
+    first, between, last = parameters(shapes=[(6,), (2,), (3,)])
+    last.data = first.data[3:]
+    return train([first, between, last])
+
+
 @pytest.mark.parametrize(
     ("run", "reason"),
     [
@@ -186,6 +192,11 @@ def with_a_parameter_twice():
         (under_a_mode, "Watcher"),
         (with_a_scaler, "GradScaler"),
         (with_a_parameter_twice, "twice"),
+        pytest.param(
+            with_weights_tied_by_their_data,
+            "share memory",
+            marks=pytest.mark.skipif(ON_GPU, reason="PyTorch's own updates race where they are in one launch"),
+        ),
     ],
 )
 def test_what_the_kernel_does_not_do_is_left_to_pytorch_with_its_reason(run, reason, launches):
@@ -239,6 +250,14 @@ def test_plans_stop_being_made_for_lists_that_keep_changing(monkeypatch):
     assert tk.report().calls["adam"] == {"triton": 3, "torch": 1} and reasons() == [call.KEEPS_CHANGING]
 
 
+def test_a_group_with_a_parameter_twice_uses_up_no_plans(monkeypatch):
+    monkeypatch.setattr(call, "_MOST_PLANNED", 2)
+    tk.enable()
+    with_a_parameter_twice()
+    train(parameters(shapes=[(4,)]), 1)
+    assert tk.report().calls["adam"] == {"triton": 1, "torch": 2} and call.KEEPS_CHANGING not in reasons()
+
+
 def test_a_kernel_that_cannot_be_built_leaves_the_step_whole_to_pytorch(monkeypatch):
     expected = train(parameters())
     refuse_to_build("adam_update", monkeypatch.setattr)
@@ -258,6 +277,24 @@ def test_a_compiled_step_is_stocks():
     expected = run()
     tk.enable()
     assert all(map(torch.equal, run(), expected)) and not tk.report().calls["adam"]["triton"]
+
+
+def test_the_compiler_follows_none_of_our_step_after_a_group_with_no_gradients():
+    """It never compiles a function again that has once had no tensors, but it does compile what that one calls."""
+
+    def run():
+        torch.compiler.reset()
+        unused, param = parameters(shapes=[(3,), (4,)])
+        optimizer = torch.optim.AdamW([{"params": [unused]}, {"params": with_gradients([param])}], fused=True)
+        step = torch.compile(optimizer.step, backend="eager")
+        step()
+        step()
+        return written(optimizer)
+
+    expected = run()
+    tk.enable()
+    assert_as_stock(run(), expected)
+    assert tk.report().calls["adam"]["triton"] == 2
 
 
 @pytest.mark.parametrize("enabled_first", [False, True])

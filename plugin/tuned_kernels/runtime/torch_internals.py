@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 any_autocast = torch._C._is_any_autocast_enabled
 RUN_BACKWARD = "torch.autograd.graph:_engine_run_backward"  # under both `backward` and `grad`
@@ -133,7 +134,7 @@ def holder(**attributes: Any) -> Any:
     return held
 
 
-def never_traced(function: Callable[..., None]) -> Callable[..., None]:
+def never_traced(function: Callable[..., Result]) -> Callable[..., Result]:
     """`torch.compiler.disable`, which imports the compiler only at the first call."""
     return torch._disable_dynamo(lambda *args: function(*args))  # it cannot mark a bound method
 

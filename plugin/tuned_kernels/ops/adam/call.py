@@ -53,12 +53,14 @@ class Planner:
         name, flat = hash(tuple(map(id, tensors.params))), list(itertools.chain(*tensors))
         guard, plan = self._plans.get(name, (None, ""))
         if guard is None or not guard(*flat):
+            if len(set(map(id, flat))) < len(flat):  # no guard would pass, so a plan would be made at every step
+                return "one tensor is in the lists twice"
             if self._planned >= _MOST_PLANNED:
                 return KEEPS_CHANGING
             if reason := fallback.tensor_reason(*flat):
                 return reason
             self._planned += len(tensors.params)
-            self._plans[name] = guard, plan = torch_internals.exact_guard(flat), _plan(tensors, flat)
+            self._plans[name] = guard, plan = torch_internals.exact_guard(flat), _plan(tensors)
         if isinstance(plan, str):
             return plan
         for slot, indices in plan:
@@ -67,18 +69,26 @@ class Planner:
         return None
 
 
-def _plan(tensors: Tensors, flat: list[Tensor]) -> _Plan | str:
-    if len(set(map(len, tensors))) > 1 or len(set(map(id, flat))) < len(flat):
-        return "the lists of tensors differ in length, or one tensor is in them twice"
+def _plan(tensors: Tensors) -> _Plan | str:
+    if len(set(map(len, tensors))) > 1:
+        return "the lists of tensors differ in length"
     places = defaultdict(list)
     for index, (param, *others, step) in enumerate(zip(*tensors, strict=True)):
         if reason := fallback.support_reason(param.device, param.dtype) or _mismatch(param, others, step):
             return reason
         places[param.device, param.dtype].append(index)
+    if _overlap(tensors.params):  # PyTorch's many launches update them in turn, and our one launch might not
+        return "two parameters share memory"
     return [
         (current().tuner.slot(AdamKey(dtype_name(dtype)), device.describe(place)), indices if len(places) > 1 else None)
         for (place, dtype), indices in places.items()
     ]
+
+
+def _overlap(params: list[Tensor]) -> bool:
+    """They are dense, and all devices share one address space."""
+    spans = sorted((each.data_ptr(), each.nbytes) for each in params if each.numel())
+    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
 
 
 def _mismatch(param: Tensor, others: list[Tensor], step: Tensor) -> str | None:

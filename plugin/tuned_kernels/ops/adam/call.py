@@ -18,8 +18,9 @@ from tuned_kernels.runtime.layout import dtype_name
 from tuned_kernels.state import current
 from tuned_kernels.tuning.tuner import Slot
 
-# Our call costs the host 0.1 ms more than PyTorch's, and saves the GPU about 0.2 ms for 100 million elements.
-_FEWEST_ELEMENTS = 2**27
+# Inside a step, our call costs a slow host about 3 µs more than PyTorch's for each parameter. It saves an H100 about
+# as much for each million elements.
+_FEWEST_ELEMENTS, _FEWEST_IN_A_PARAMETER = 2**27, 2**20
 # Plans are made for this many parameters in all. Where experts go unused, each step may bring another list of them.
 _MOST_PLANNED = 2**15
 KEEPS_CHANGING = "the parameters that have a gradient keep changing"
@@ -45,7 +46,8 @@ class Planner:
         """Take the step, or return the reason why the caller must. No mode is on, and there is a parameter."""
         if reason := fallback.tensor_reason(first := tensors.params[0]) or fallback.support_reason(first.device):
             return reason
-        limit = current().limit("adam elements", _FEWEST_ELEMENTS, device.describe(first.device))
+        fewest = max(_FEWEST_ELEMENTS, _FEWEST_IN_A_PARAMETER * len(tensors.params))
+        limit = current().limit("adam elements", fewest, device.describe(first.device))
         current().on_change.add(self.forget)
         if sum(map(Tensor.numel, tensors.params)) < limit:
             self._small.add((first.numel(), len(tensors.params)))

@@ -25,6 +25,7 @@ _MOST_CLASSES = 2**30  # the kernels count columns in 32 bits
 # A step with fewer logits than this is usually bound by the host. Inside one, beside an H100, our launches from Python
 # cost the host 0.7 ms more than PyTorch's do, and the GPU time that they save is hidden.
 _FEWEST_LOGITS = 3 * 2**25
+_FEWEST_NARROW_LOGITS = 3 * 2**27  # where the stock loss stays in 16 bits, and so has a quarter as much to save
 
 
 def kernel_reason(place: torch.device, dtype: torch.dtype, classes: int) -> str | None:
@@ -60,7 +61,9 @@ def bind(
             kernel = functools.partial(_watched, formula, forward, backward)
         else:
             kernel = functools.partial(_apply, (formula, forward, BoundBackward(*bound), False))
-    limit = state.limit("loss logits", _FEWEST_LOGITS, where) if small_dtype else 0
+    is_narrow = small_dtype and small_dtype.itemsize == 2 and not torch.is_autocast_enabled(logits.device.type)
+    fewest = _FEWEST_NARROW_LOGITS if is_narrow else _FEWEST_LOGITS
+    limit = state.limit("loss logits", fewest, where) if small_dtype else 0
 
     def call(logits: Tensor, target: Tensor) -> Any:
         if target.shape != logits.shape[:-1]:

@@ -23,7 +23,6 @@ _PARAMETERS = (
     "params grads exp_avgs exp_avg_sqs max_exp_avg_sqs state_steps grad_scale found_inf amsgrad has_complex "
     "beta1 beta2 lr weight_decay eps maximize capturable differentiable decoupled_weight_decay"
 )
-_NAMES = ("lr", "beta1", "beta2", "eps", "weight_decay", "decoupled_weight_decay")  # of the fields of `Options`
 
 
 def register(registry: Registry) -> None:
@@ -63,13 +62,15 @@ def _step(planner: Planner, lists: tuple[Any, ...], named: dict[str, Any]) -> st
     """Take the step, or return the reason why the stock code must."""
     if planner.was_small(lists[0]):
         return fallback.SMALL
-    options = Options._make(map(named.get, _NAMES))
+    options = Options._make(map(named.get, Options._fields))
     if any(map(named.get, ("amsgrad", "maximize", "differentiable"))) or torch.is_grad_enabled():
         return "the optimizer has amsgrad, maximize or differentiable, or autograd follows its step"
     if named.get("grad_scale") is not None or named.get("found_inf") is not None:
         return "a GradScaler leaves it to the step to unscale the gradients"
     if not all(isinstance(each, int | float) for each in options):
         return "lr, a beta or another option is not a Python number"
+    if options.weight_decay and not named.get("decoupled_weight_decay"):
+        return "Adam adds its weight decay to the gradient, which the kernel would round differently"
     if device.is_capturing():
         return "a CUDA graph is being captured"
     if not all(map(torch_internals.is_operator, (torch._fused_adam_, torch._fused_adamw_))):

@@ -58,7 +58,8 @@ def reasons():
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 def test_a_step_is_the_formula_in_float64_rounded_once(kind, dtype, launches):
     tk.enable()
-    params, options = with_gradients(parameters(dtype)), {"lr": 0.1, "betas": (0.875, 0.9375), "weight_decay": 0.25}
+    params, options = with_gradients(parameters(dtype)), {"lr": 0.1, "betas": (0.875, 0.9375)}
+    options["weight_decay"] = 0.25 if kind is torch.optim.AdamW else 0
     optimizer = kind(params, **options, fused=True)
     for param in params:
         state = {"exp_avg": torch.randn_like(param), "exp_avg_sq": torch.rand_like(param) + 0.1}
@@ -79,11 +80,12 @@ def test_a_step_is_the_formula_in_float64_rounded_once(kind, dtype, launches):
     sizes=st.lists(st.integers(1, 9000), min_size=1, max_size=4),
     gap=st.sampled_from([0, 1, 8]),
     dtypes=st.lists(st.sampled_from([torch.float32, torch.bfloat16]), min_size=4, max_size=4),
-    kind=st.sampled_from([torch.optim.Adam, torch.optim.AdamW]),
     betas=st.sampled_from([(0.9, 0.999), (0.0, 0.95)]),
-    weight_decay=st.sampled_from([0, 0.1]),
+    setup=st.sampled_from([(torch.optim.Adam, 0), (torch.optim.AdamW, 0), (torch.optim.AdamW, 0.1)]),
 )
-def test_steps_over_slices_of_flat_buffers_are_stocks_and_spare_the_gaps(sizes, gap, dtypes, kind, **options):
+def test_steps_over_slices_of_flat_buffers_are_stocks_and_spare_the_gaps(sizes, gap, dtypes, betas, setup):
+    kind, options = setup[0], {"betas": betas, "weight_decay": setup[1]}
+
     def run():
         buffers = [randn(gap + size + 1, dtype=dtype, grad=False) for size, dtype in zip(sizes, dtypes, strict=False)]
         return [*train([each[gap:-1] for each in buffers], 2, kind, **options), *buffers]
@@ -189,6 +191,7 @@ def with_weights_tied_by_their_data():
         (lambda: train(parameters(), maximize=True), "maximize"),
         (lambda: train(parameters(), lr=torch.tensor(0.1, device=DEVICE)), "not a Python number"),
         (lambda: train(parameters(torch.float64)), "float64"),
+        (lambda: train(parameters(), kind=torch.optim.Adam, weight_decay=0.1), "adds its weight decay"),
         (under_a_mode, "Watcher"),
         (with_a_scaler, "GradScaler"),
         (with_a_parameter_twice, "twice"),
@@ -222,7 +225,7 @@ def test_a_state_that_stops_suiting_its_parameter_reaches_no_kernel(spoil, reaso
 
     def step():
         tensors = call.Tensors([param], [param.grad], *([each] for each in state.values()))
-        return planner.step(tensors, call.Options(0.1, 0.9, 0.99, 1e-8, 0.0, True))
+        return planner.step(tensors, call.Options(0.1, 0.9, 0.99, 1e-8, 0.0))
 
     assert step() is None
     spoil(state)

@@ -57,13 +57,11 @@ def adam_advance(
 def _update(
     addresses: tl.tuple, places: tl.tensor, mask: tl.tensor, factors: tl.tuple, vector: tl.constexpr, spec: tl.constexpr
 ) -> None:
-    step_size, root_correction, beta1, beta2, eps, penalty, shrinkage = factors
+    step_size, root_correction, beta1, beta2, eps, shrinkage = factors
     params, grads = at(addresses[0], spec.dtype, vector) + places, at(addresses[1], spec.dtype, vector) + places
     means, squares = at(addresses[2], spec.dtype, vector) + places, at(addresses[3], spec.dtype, vector) + places
     param, grad = tl.load(params, mask).to(tl.float32), tl.load(grads, mask).to(tl.float32)
     mean, square = tl.load(means, mask).to(tl.float32), tl.load(squares, mask).to(tl.float32)
-    if penalty != 0:
-        grad = tl.fma(param, penalty, grad)
     if shrinkage != 0:
         param = tl.fma(-shrinkage, param, param)
     mean = tl.fma(beta1, mean, tl.fma(-beta1, grad, grad))
@@ -83,11 +81,10 @@ def adam_update(
     beta1: tl.float32,
     beta2: tl.float32,
     eps: tl.float32,
-    penalty: tl.float32,
     decay: tl.float32,
     spec: tl.constexpr,
 ) -> None:
-    """A program updates one tile of one parameter and its averages. The weight decay is Adam's `penalty` or AdamW's.
+    """A program updates one tile of one parameter and its averages.
 
     A whole tile of aligned tensors is moved in vectors, and any other one element at a time.
     """
@@ -98,7 +95,7 @@ def adam_update(
     addresses = [tl.load(fields + field * count) + first * (16 // spec.vector) for field in (0, 1, 2, 3)]
     step_size = tl.div_rn(lr, 1 - tl.load(powers + 2 * parameter))
     root_correction = tl.sqrt_rn(1 - tl.load(powers + 2 * parameter + 1))
-    factors = (step_size, root_correction, beta1, beta2, eps, penalty, lr * decay)
+    factors = (step_size, root_correction, beta1, beta2, eps, lr * decay)
     if (left >= spec.tile) & ((addresses[0] | addresses[1] | addresses[2] | addresses[3]) % 16 == 0):
         _update(addresses, tl.arange(0, spec.tile), None, factors, spec.vector, spec)
     else:

@@ -33,5 +33,4 @@ class Options(NamedTuple):
     beta1: float
     beta2: float
     eps: float
-    weight_decay: float
-    decoupled: bool  # AdamW shrinks the parameter, and Adam adds to its gradient
+    weight_decay: float  # AdamW's, which shrinks the parameter

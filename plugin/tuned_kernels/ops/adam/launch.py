@@ -38,9 +38,8 @@ class Adam:
         fields = itertools.chain(map(Tensor.data_ptr, itertools.chain(*tensors)), elements, firsts)
         (table,), count = upload([np.fromiter(fields, np.int64)], self._place), len(elements)
         powers, exponents = (self._empty((count, width), (width, 1), torch.float32) for width in (2, 1))
-        owners, (lr, beta1, beta2, eps, decay) = self._empty((tiles,), (1,), torch.int32), map(float, options[:-1])
+        owners, (lr, beta1, beta2, eps, decay) = self._empty((tiles,), (1,), torch.int32), map(float, options)
         self._advance(count, 1, (table, powers, exponents, owners), count, beta1, beta2)
-        decays = (0.0, decay) if options.decoupled else (decay, 0.0)
         if tiles:
-            self._update(tiles, 1, (table, powers.pow_(exponents), owners), count, lr, beta1, beta2, eps, *decays)
+            self._update(tiles, 1, (table, powers.pow_(exponents), owners), count, lr, beta1, beta2, eps, decay)
         return tensors

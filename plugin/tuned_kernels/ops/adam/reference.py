@@ -8,8 +8,6 @@ from tuned_kernels.ops.adam.keys import AdamKey, Options, Tensors
 def step(key: AdamKey, tensors: Tensors, options: Options) -> Tensors:
     """What `Adam.run` does."""
     params, grads, exp_avgs, exp_avg_sqs, steps = tensors
-    named = options._asdict()
-    operator = torch._fused_adamw_ if named.pop("decoupled") else torch._fused_adam_
     torch._foreach_add_(steps, 1)
-    operator(params, grads, exp_avgs, exp_avg_sqs, [], steps, amsgrad=False, maximize=False, **named)
+    torch._fused_adamw_(params, grads, exp_avgs, exp_avg_sqs, [], steps, amsgrad=False, maximize=False, **options._asdict())
     return tensors

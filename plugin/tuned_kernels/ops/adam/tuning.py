@@ -11,7 +11,7 @@ from tuned_kernels.tuning.families import Family, Tunable
 from tuned_kernels.tuning.trials import CHECKED_ELEMENTS, INPUT_BYTES, Random, Trial
 
 _THREADS = (128, 256)  # of a program. Each takes one vector of each tensor: more, or larger programs, are slower
-_OPTIONS = Options(lr=0.5, beta1=0.9, beta2=0.99, eps=1e-3, weight_decay=0.1, decoupled=True)
+_OPTIONS = Options(lr=0.5, beta1=0.9, beta2=0.99, eps=1e-3, weight_decay=0.1)
 
 
 def _candidates(key: AdamKey, device: Device) -> list[AdamConfig]:

@@ -116,8 +116,9 @@ def steps(field: str, variants: tuple[str, ...]) -> str:
 
 def profiles() -> str:
     def times(ms: dict[str, float]) -> list[str]:
-        named = [ms.get(kind, 0) for kind in PROFILED]
-        return [f"{each:.1f}" for each in (*named, ms["all"] - sum(named))]
+        """A kind that is too small to be listed counts in all else."""
+        rest = ms["all"] - sum(ms.get(kind, 0) for kind in PROFILED)
+        return [*(f"{ms[kind]:.1f}" if kind in ms else "" for kind in PROFILED), f"{rest:.1f}"]
 
     rows = ([row["model"], row["profile"], *times(row["gpu_ms"])] for row in of_jobs("profile"))
     return table(("job", "tokens", *PROFILED, "all else"), rows)

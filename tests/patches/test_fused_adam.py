@@ -241,6 +241,17 @@ def test_a_step_of_few_elements_stays_with_pytorch():
     assert tk.report().calls["adam"] == {"triton": 1, "torch": 2} and reasons() == [fallback.SMALL]
 
 
+def test_a_step_of_many_small_parameters_stays_with_pytorch(monkeypatch):
+    monkeypatch.setattr(call, "_FEWEST_ELEMENTS", 1)
+    monkeypatch.setattr(call, "_FEWEST_IN_A_PARAMETER", 10)
+    tk.enable()
+    route_small_calls()
+    for shapes, left in (([(28,), (), ()], 0), ([(28,), (), (), (9,)], 1)):
+        train(parameters(shapes=shapes), 1)
+        assert tk.report().calls["adam"] == {"triton": 1, "torch": left}
+    assert reasons() == [fallback.SMALL]
+
+
 def test_plans_stop_being_made_for_lists_that_keep_changing(monkeypatch):
     monkeypatch.setattr(call, "_MOST_PLANNED", 4)
     tk.enable(tune_budget_s=0)

@@ -7,6 +7,7 @@ from helpers import DEVICE, FLOATS, assert_rounded, randn, route_small_calls
 from losses import assert_gradient, counts, labels, reasons, widened
 from processes import run_python
 from tuned_kernels.dispatch import fallback
+from tuned_kernels.ops.losses import call as loss_call
 from tuned_kernels.ops.losses import layers
 
 CALLS = {
@@ -84,6 +85,25 @@ def test_an_edit_of_the_logits_in_small_calls_of_the_warm_up_is_allowed_in_large
     tk.freeze()
     torch.testing.assert_close(gradient(*large), expected)
     assert (counts("cross_entropy"), reasons("cross_entropy")) == ({"triton": 1, "torch": 1}, {fallback.SMALL})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "autocast", "tokens", "on_kernel"),
+    [
+        (torch.float32, False, 2, 1),
+        (torch.bfloat16, True, 2, 1),
+        (torch.bfloat16, False, 7, 0),
+        (torch.bfloat16, False, 8, 1),
+    ],
+)
+def test_a_loss_that_stays_in_16_bits_is_small_for_longer(dtype, autocast, tokens, on_kernel, monkeypatch):
+    monkeypatch.setattr(loss_call, "_FEWEST_LOGITS", 2 * 9)
+    monkeypatch.setattr(loss_call, "_FEWEST_NARROW_LOGITS", 8 * 9)
+    tk.enable()
+    route_small_calls()
+    with torch.autocast(DEVICE, torch.bfloat16, autocast):
+        nn.CrossEntropyLoss()(randn(tokens, 9, dtype=dtype), labels(tokens, classes=9))
+    assert counts("cross_entropy") == {"triton": on_kernel, "torch": 1 - on_kernel}
 
 
 def test_one_glob_excludes_the_patch_and_a_patch_of_the_users_takes_its_place():

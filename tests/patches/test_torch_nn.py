@@ -12,6 +12,7 @@ from helpers import DEVICE, FLOATS, assert_rounded, draw_bags, exact_bags, randn
 from tuned_kernels.ops.bags import call as bag_call
 from tuned_kernels.ops.bags import groups as bag_groups
 from tuned_kernels.ops.bags.batches import Bags
+from tuned_kernels.ops.norms import call as norm_call
 
 LAYERS = {"rms_norm": nn.RMSNorm, "layer_norm": nn.LayerNorm}
 
@@ -179,6 +180,22 @@ def test_a_small_batch_of_bags_stays_with_pytorch_and_its_keys_are_met(launches)
     assert torch.equal(layer(ids), expected)
     assert "too small" in tk.report().fallbacks[0]["reason"]
     assert ([each["key"]["kernel"] for each in tk.report().configs], launches) == (["bag_forward", "bag_backward"], [])
+
+
+@pytest.mark.parametrize(
+    ("op", "width", "fewest_rows"),
+    [("layer_norm", 4, 32), ("layer_norm", 16, 6), ("layer_norm", 32, 2), ("rms_norm", 16, 4)],
+)
+def test_a_narrow_layer_norm_is_small_for_longer(op, width, fewest_rows, monkeypatch):
+    limits = {"_FEWEST_ELEMENTS": 64, "_FEWEST_WORK": 96 * 16, "_MOST_SMALL_ELEMENTS": 128, "_WIDEST_HEAD": 0}
+    for name, size in limits.items():
+        monkeypatch.setattr(norm_call, name, size)
+    tk.enable()
+    route_small_calls()
+    layer = LAYERS[op](width, device=DEVICE)
+    for rows, on_kernel in ((fewest_rows - 1, 0), (fewest_rows, 1)):
+        layer(randn(rows, width))
+        assert tk.report().calls[op] == {"triton": on_kernel, "torch": 1}
 
 
 def test_bad_arguments_to_a_bag_get_the_stock_error(launches):

@@ -27,6 +27,7 @@ def job(step):
 
 
 @pytest.mark.parametrize("training", ["bf16", "autocast", "frozen norms"])
+@pytest.mark.integration
 def test_a_job_tunes_nothing_after_its_config_was_tuned(training, capsys):
     model = tiny_qwen3().to(torch.float32 if training == "autocast" else torch.bfloat16)
     model.config.save_pretrained("model")

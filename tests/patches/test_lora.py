@@ -20,6 +20,8 @@ import tuned_kernels as tk
 from helpers import DEVICE, randn, tiny_qwen3
 from tuned_kernels.dispatch.fallback import COMPILED, FUSED
 
+pytestmark = pytest.mark.integration
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 KIND = torch.device(DEVICE).type
 

@@ -290,6 +290,7 @@ def test_packed_sequences_on_two_context_parallel_ranks_get_their_own_positions(
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.integration
 def test_losses_and_gradients_are_the_stock_models_at_every_token_count(ranks, name):
     calls = JOBS[name].micro_batches * len(LENGTHS)
     for stock, ours, report in (each[name] for each in ranks):

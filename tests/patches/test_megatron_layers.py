@@ -245,6 +245,7 @@ def failures():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.integration
 def test_that(failures, name):
     assert name not in failures, failures[name]
 

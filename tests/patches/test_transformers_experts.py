@@ -260,6 +260,7 @@ def step(model):
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "gpt_oss"])
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.integration
 def test_a_tiny_model_has_the_stock_loss_and_gradients(name, checkpointed):
     model = tiny(name)
     if checkpointed:

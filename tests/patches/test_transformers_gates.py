@@ -88,6 +88,7 @@ def ids():
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.integration
 def test_a_tiny_model_has_the_stock_loss_and_gradients(name, ids):
     sizes, calls, reason = MODELS[name]
     model = tiny(name, **sizes)

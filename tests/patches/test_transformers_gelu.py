@@ -17,6 +17,8 @@ import tuned_kernels as tk
 from helpers import DEVICE, FLOATS, assert_rounded, randn, route_small_calls
 from tuned_kernels.dispatch.fallback import DTENSOR, FUSED
 
+pytestmark = pytest.mark.integration
+
 PATCHES = "transformers.activations.*"
 SCALE = math.sqrt(2 / math.pi)
 

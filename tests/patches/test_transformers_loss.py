@@ -48,6 +48,7 @@ def model():
         ("bart", False),  # its own CrossEntropyLoss
     ],
 )
+@pytest.mark.integration
 def test_a_sample_of_the_census_runs_the_kernels_and_is_right(model_type, fuses):
     outcome = census.examine(model_type, [{"include": "*loss*"}, {"include": "*loss*", "fuse_head": "always"}])
     assert (outcome.not_built, outcome.wrong) == (None, None)
@@ -247,6 +248,7 @@ def test_logits_that_the_stock_loss_regroups_by_vocab_size_are_left_to_it():
     ("compiled", "fuse_head"),
     [("wrapper", "auto"), ("wrapper", "always"), ("in place", "always"), ("forward", "always")],
 )
+@pytest.mark.integration
 def test_a_training_call_compiles_to_one_graph_that_outlasts_the_freeze(compiled, fuse_head, model):
     from torch._dynamo.testing import CompileCounter
 

@@ -132,5 +132,6 @@ def shard_by_hand(rank, join):
     return calls
 
 
+@pytest.mark.integration
 def test_a_head_that_is_its_own_fsdp_unit_has_the_stock_collectives_on_a_rank_that_fuses_and_one_that_stores():
     assert run_ranks(shard_by_hand, 2, on_cpu=True) == [[(2, 0), (2, 0)], [(0, 2), (2, 1)]]

@@ -88,6 +88,7 @@ def without_fla(monkeypatch):
 
 @pytest.mark.usefixtures("without_fla")
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.integration
 def test_a_tiny_model_has_the_stock_loss_and_gradients(name, ids):
     sizes, calls = MODELS[name]
     tokens = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -112,6 +113,7 @@ def test_a_tiny_model_has_the_stock_loss_and_gradients(name, ids):
     ],
     ids=["distilgpt2", "t5-small"],
 )
+@pytest.mark.integration
 def test_a_pretrained_model_has_the_stock_logits_and_greedy_text(name, head, prompt):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     inputs = tokenizer(prompt, return_tensors="pt").to(DEVICE)

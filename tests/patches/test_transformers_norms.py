@@ -65,6 +65,7 @@ def test_nine_in_ten_row_norms_are_swapped_and_each_matches_its_stock_layer():
 @pytest.mark.parametrize(
     ("model", "name"), [("llama", "LlamaRMSNorm"), ("olmo2", "Olmo2RMSNorm"), ("t5", "T5LayerNorm")]
 )
+@pytest.mark.integration
 def test_a_norm_keeps_its_stock_dtype_for_every_mix(model, name):
     for x_dtype, weight_dtype in itertools.product(FLOATS, repeat=2):
         layer, x = defined_by(model, name)(32, eps=0.1), randn(3, 32, dtype=x_dtype)

@@ -46,6 +46,7 @@ def agent_store():
 
 
 @pytest.mark.parametrize(("fault", "last"), [("rank 2 never comes", None), ("rank 2 is killed", KILLED)])
+@pytest.mark.integration
 def test_the_others_agree_without_a_rank(fault, last, agent_store):
     first, second, third = run_ranks(freeze_without, 3, fault, True, port=agent_store.port)
     assert (first["table_digest"], third) == (second["table_digest"], last)

@@ -303,6 +303,7 @@ def freeze_with_a_difference(rank, join, difference):
         ("deterministic", [0, 0, 0]),
     ],
 )
+@pytest.mark.integration
 def test_ranks_that_differ_hold_one_table_and_the_warning_names_them(difference, places):
     reports = run_ranks(freeze_with_a_difference, 3, difference)
     assert [place for report in reports for place in report["places"]] == places

@@ -1,6 +1,6 @@
 """The gated activations' pattern: a gate and its partner, as two tensors or as the halves of one."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ class ActivationPattern:
     op = OP
     operators = SLICING | {"silu", "gelu", "relu", "sigmoid", "tanh", "erf", "pow"}
     fixed_dims: Sequence[int] = (1,)
+    is_watched = False
 
     def draw(self, operands: Operands, normal: Normal, wide: bool) -> Operands:
         first = next(iter(operands.values()))
@@ -53,9 +54,6 @@ class ActivationPattern:
         return [reference.gated(formula.formula, *_in_order(formula.up_first, *operands.values()))]
 
     transposed = staticmethod(with_columns_outermost)
-
-    def unsaved(self, names: Collection[str]) -> Collection[str]:
-        return names
 
     def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
         formula, up_first = match.formula

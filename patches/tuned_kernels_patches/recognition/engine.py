@@ -223,9 +223,9 @@ class Recogniser:
         except Declined as declined:
             return f"{self._name}: {declined}"
         bound = self._pattern.bind(replace(match, patch=self._patch), operands)
-        saved = [names.index(name) for name in match.saved]
-        unsaved = [names.index(name) for name in self._pattern.unsaved(names)]
-        return bound if isinstance(bound, str) else in_place.allowing_edits(self._patch, bound, given, saved, unsaved)
+        if isinstance(bound, str) or not self._pattern.is_watched:
+            return bound
+        return in_place.allowing_edits(self._patch, bound, given, [names.index(name) for name in match.saved])
 
     def _probe(self, arguments: Any, attributes: dict[str, Any], operands: dict[str, Tensor | None]) -> Match:
         values, *keywords = arguments

@@ -1,6 +1,6 @@
 """The pattern of a GELU that is spelt out in many operators. PyTorch's fused operator takes it, so it has no kernel."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class GeluPattern:
     op = "gelu"
     operators = frozenset({"tanh", "erf", "pow", "square"})
     fixed_dims: Sequence[int] = (0,)
+    is_watched = False
 
     def draw(self, operands: Operands, normal: Normal, wide: bool) -> Operands:
         if list(operands) != [_X]:
@@ -41,10 +42,6 @@ class GeluPattern:
         return [_gelu(operands[_X], approximate=formula)]
 
     transposed = staticmethod(with_columns_outermost)
-
-    def unsaved(self, names: Collection[str]) -> Collection[str]:
-        """The bound call saves no tensor of the caller's that the stock code does not."""
-        return names
 
     def bind(self, match: Match, operands: Mapping[str, Any]) -> Bound | str:
         x, approximate, (dtype,) = operands[_X], match.formula, match.dtypes

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ class NormPattern:
     op = "norm"
     operators = REDUCTIONS | {"pow", "square", "sqrt", "rsqrt", "reciprocal", "silu", "sigmoid", "layer_norm"}
     fixed_dims: Sequence[int] = (1,)
+    is_watched = True
 
     def draw(self, operands: Operands, normal: Normal, wide: bool) -> Operands:
         if _X not in operands or argument(2) in operands:
@@ -70,9 +71,6 @@ class NormPattern:
         return reference.normalize(describe(formula.formula, *given), *given, formula.formula.eps)[:1]  # type: ignore[call-arg]
 
     transposed = staticmethod(with_columns_outermost)
-
-    def unsaved(self, names: Collection[str]) -> Collection[str]:
-        return ()
 
     def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
         formula, roles = match.formula

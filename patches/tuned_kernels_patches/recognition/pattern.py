@@ -1,6 +1,6 @@
 """What the engine needs to know of an op family."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -48,6 +48,7 @@ class Pattern(Protocol):
     op: str  # under which the report counts the calls that match no formula
     operators: frozenset[str]  # that the stock code may use, beside the casts and views in `recording`
     fixed_dims: Sequence[int]  # see `guard_for`
+    is_watched: bool  # its bound call saves tensors that the stock code does not, so edits of them must be noticed
 
     def draw(self, operands: Operands, normal: Normal, wide: bool) -> Operands:
         """Small operands to probe with. If `wide`, their values span a range in which a difference shows.
@@ -63,9 +64,6 @@ class Pattern(Protocol):
 
     def transposed(self, operands: Operands) -> Operands:
         """Drawn operands whose axes are out of order in memory, to see whether the results' are too."""
-
-    def unsaved(self, names: Collection[str]) -> Collection[str]:
-        """Those of a call's operands that the bound call saves as they are only if the stock code does, or never."""
 
     def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
         """A bound call that takes these operands in order and returns what the code does, or a fallback reason."""

@@ -1,7 +1,7 @@
 """Rotary's pattern: queries, perhaps keys, and then two tables of angles."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -31,6 +31,7 @@ class RotaryPattern:
     op = OP
     operators = SLICING | {"cat", "concat", "stack", "repeat_interleave", "transpose"}
     fixed_dims: Sequence[int] = (1,)
+    is_watched = False
 
     def draw(self, operands: Operands, normal: Normal, wide: bool) -> Operands:
         """The tables are unrelated random numbers: real ones repeat their halves, which would hide how they are read.
@@ -64,9 +65,6 @@ class RotaryPattern:
         axes = {name: (-3, -2) if each.ndim > 2 else (0, -1) for name, each in inputs.items()}
         swapped = {name: each.transpose(*axes[name]).contiguous() for name, each in inputs.items()}
         return {**operands, **{name: each.transpose(*axes[name]) for name, each in swapped.items()}}
-
-    def unsaved(self, names: Collection[str]) -> Collection[str]:
-        return names
 
     def bind(self, match: Match, operands: Mapping[str, Tensor | None]) -> Bound | str:
         formula, sin_first = match.formula

@@ -28,12 +28,10 @@ _AUTOGRAD_ERROR = re.compile(_MODIFIED + r": \[[\w.]+ \[(?:\d+, )*(\d+)\]\]")
 class EditSafe:
     """A bound call whose operands are copied, or checked for edits, where that is needed."""
 
-    def __init__(
-        self, patch: str, bound: Callable[..., Any], saved_by_stock: Collection[int], unsaved: Collection[int]
-    ) -> None:
+    def __init__(self, patch: str, bound: Callable[..., Any], saved_by_stock: Collection[int]) -> None:
         self._state = current()
         self.bound, self.edits = bound, self._state.edits[patch]
-        self._patch, self._saved_by_stock, self._unsaved = patch, saved_by_stock, unsaved
+        self._patch, self._saved_by_stock = patch, saved_by_stock
 
     def __call__(self, *operands: Tensor | None) -> Any:
         """A call site skips this, and goes straight to `bound`, unless `edits.copying` or there is a hook."""
@@ -44,7 +42,7 @@ class EditSafe:
                 earlier.release_if_unused()
         given, versions, checksums = list(operands), {}, {}
         for index, each in enumerate(operands):
-            if each is None or index in self._unsaved or (index in self._saved_by_stock and each.is_contiguous()):
+            if each is None or (index in self._saved_by_stock and each.is_contiguous()):
                 continue
             if warming_up or index in edits.operands:
                 given[index] = each.clone()
@@ -81,21 +79,19 @@ def allowing_edits(
     bound: Callable[..., Any],
     operands: Sequence[Tensor | None],
     saved_by_stock: Collection[int] = (),
-    unsaved: Collection[int] = (),
 ) -> Callable[..., Any]:
     """Wrap the bound call of a patch, for calls like the one with these operands.
 
-    `saved_by_stock` has the indices of the operands that nobody may edit anyway, if they are contiguous, and
-    `unsaved` those of the operands that our backward does not need.
+    `saved_by_stock` has the indices of the operands that nobody may edit anyway, if they are contiguous.
     """
-    present = {index: each for index, each in enumerate(operands) if each is not None}
-    if not _has_backward(operands) or present.keys() <= {*unsaved}:
+    if not _has_backward(operands):
         return bound
+    present = {index: each for index, each in enumerate(operands) if each is not None}
     edits = current().edits[patch]
     edits.widths.update(each.shape[-1] for each in present.values() if each.ndim)
     unsaveable = {index for index, each in present.items() if each.is_inference()}
     edits.add(unsaveable)
-    return EditSafe(patch, bound, {*saved_by_stock} - unsaveable, unsaved)
+    return EditSafe(patch, bound, {*saved_by_stock} - unsaveable)
 
 
 def on_copies(

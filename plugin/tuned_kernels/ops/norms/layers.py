@@ -46,7 +46,7 @@ def rms_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
 def layer_norm_forward(stock: Forward, patch: str | None = None) -> Forward:
     """Stock LayerNorm is fused already, so a small call gains nothing that could pay for a guard, and skips it.
 
-    Its own checks are paid for by the frames that it spares: that of `F.layer_norm`, and two of `Module.__getattr__`.
+    Three spared frames pay for most of its own checks: that of `F.layer_norm`, and two of `Module.__getattr__`.
     """
     small = _SmallCalls(patch)
     held = torch_internals.holder(call=CallSite("layer_norm", small.bind, takes_dtensors=True).call, small=small)
